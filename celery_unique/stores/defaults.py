@@ -76,7 +76,7 @@ def _kind(broker: Any) -> str:
 def _redis_broker(broker: Any) -> tuple[str, dict[str, Any]]:
     from kombu.transport.redis import SentinelTransport
 
-    from celery_unique.stores.redis_connections import database_number
+    from celery_unique.stores.redis_options import database_number
 
     options = {
         "db": broker.virtual_host,
@@ -125,7 +125,7 @@ def _result_backend(app: Celery[Any], url: str) -> tuple[str, dict[str, Any]]:
     if kind == "sql":
         return url, _only(conf.database_engine_options or {}, ("connect_args", "creator"))
     if kind == "dynamodb":
-        # The URL's table holds results, under another schema and expiry.
+        # The URL's table is sized for results, and may never expire its items.
         endpoint = conf.get("dynamodb_endpoint_url")
         table = f"{split(url).path or 'celery'}_unique"
         return url, {"table": table} | ({"endpoint_url": endpoint} if endpoint else {})

@@ -8,18 +8,6 @@ from typing import NoReturn
 from celery_unique.errors import ConfigurationError, StoreError
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield a driver's error and those that led to it."""
-    # What the caller was handling when it called us is no cause, and our own errors end the chain.
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, (StoreError, ConfigurationError)):
-            return
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def fail(
     store: object, error: Exception, fix: str | None, secrets: Iterable[object] = ()
 ) -> NoReturn:
@@ -31,8 +19,16 @@ def fail(
     reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     for secret in sorted(hidden, key=len, reverse=True):
         reason = reason.replace(secret, "***")
-    leaks = any(secret in f"{cause} {cause!r}" for cause in causes(error) for secret in hidden)
-    cause = None if leaks else error
+    cause = None if any(secret in text for text in _texts(error) for secret in hidden) else error
     if fix:
         raise ConfigurationError(f"{store} cannot be used: {reason}. {fix}") from cause
     raise StoreError(f"{store} is unavailable: {reason}.") from cause
+
+
+def _texts(error: BaseException | None) -> Iterator[str]:
+    """Yield what a traceback or an error tracker would show of an error and those behind it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield f"{error} {error!r}"
+        error = error.__cause__ or error.__context__

@@ -21,7 +21,7 @@ from celery_unique.stores.base import Store
 from celery_unique.stores.failures import fail
 from celery_unique.stores.urls import TIMEOUT, refuse_unknown, seconds
 
-# A record's shard is its name's first digit. Lock files cannot be deleted safely, so keys share them.
+# A record's shard is its name's first digit. Keys share lock files, which must stay.
 _SHARDS = "0123456789abcdef"
 _RECORDS = "[0-9a-f]" * 64
 _WRONG_PATH = {errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG}

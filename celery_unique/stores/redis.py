@@ -11,15 +11,10 @@ from redis import exceptions
 
 from celery_unique.errors import ConfigurationError
 from celery_unique.stores.base import Store, Swap
+from celery_unique.stores.connections import Connections
 from celery_unique.stores.failures import fail
-from celery_unique.stores.redis_connections import (
-    Connections,
-    connection_options,
-    fix_for,
-    new_connection,
-    pack,
-    url_options,
-)
+from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
+from celery_unique.stores.redis_options import connection_options, new_connection, url_options
 from celery_unique.stores.urls import address, split
 
 # Sent whole each time: hashing it is cheap, and no new or restarted server can lack it.
@@ -39,7 +34,7 @@ return held"""
 #: The most commands or keys in one round trip, so that other clients never wait long.
 BATCH = 2000
 
-DRIVER_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+_STALE = (exceptions.ConnectionError, exceptions.ReadOnlyError)
 
 
 def swap_command(
@@ -69,6 +64,16 @@ def eviction_hazards(server: object, memory: Mapping[str, Any]) -> list[str]:
     return [f"{server} evicts keys when full ({policy}). Set maxmemory-policy to noeviction."]
 
 
+def _pack(*words: bytes) -> bytes:
+    """Encode a command. The driver's encoder handles every type, and is slower for it."""
+    return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words])
+
+
+def _exchange(connection: Any, commands: bytes, count: int) -> list[Any]:
+    connection.send_packed_command((commands,), False)
+    return [connection.read_response() for _ in range(count)]
+
+
 class RedisStore(Store):
     """One Redis server. `options` are those of a redis-py connection."""
 
@@ -77,10 +82,10 @@ class RedisStore(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = connection_options(options)
         self._secrets = [self._options.get("password"), self._options.get("ssl_password")]
-        self._connections = Connections(self._connect)
+        self._connections = Connections(self._connect, lambda c: c.disconnect(), _STALE)
 
     def swap(self, key: str, expected: bytes | None, new: bytes | None, ttl: float) -> bytes | None:
-        held: bytes | None = self._send(pack(*swap_command(key, expected, new, ttl)), 1)[0]
+        held: bytes | None = self._send(_pack(*swap_command(key, expected, new, ttl)), 1)[0]
         return held
 
     def get(self, key: str) -> bytes | None:
@@ -89,7 +94,7 @@ class RedisStore(Store):
     def swap_many(self, swaps: Sequence[Swap]) -> list[bytes | None]:
         held = []
         for start in range(0, len(swaps), BATCH):
-            commands = [pack(*swap_command(*swap)) for swap in swaps[start : start + BATCH]]
+            commands = [_pack(*swap_command(*swap)) for swap in swaps[start : start + BATCH]]
             held += self._send(b"".join(commands), len(commands))
         return held
 
@@ -122,11 +127,11 @@ class RedisStore(Store):
         return new_connection(self._options)
 
     def _command(self, *words: bytes) -> Any:
-        return self._send(pack(*words), 1)[0]
+        return self._send(_pack(*words), 1)[0]
 
     def _send(self, commands: bytes, count: int) -> list[Any]:
         try:
-            return self._connections.send(commands, count)
+            return self._connections.use(_exchange, commands, count)
         except DRIVER_ERRORS as error:
             self._fail(error)
 

@@ -9,13 +9,9 @@ from redis.sentinel import MasterNotFoundError
 
 from celery_unique.errors import ConfigurationError
 from celery_unique.stores.base import Store
-from celery_unique.stores.redis import DRIVER_ERRORS, RedisStore
-from celery_unique.stores.redis_connections import (
-    connection_options,
-    fix_for,
-    new_connection,
-    url_options,
-)
+from celery_unique.stores.redis import RedisStore
+from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
+from celery_unique.stores.redis_options import connection_options, new_connection, url_options
 from celery_unique.stores.schemes import checked_options
 from celery_unique.stores.urls import address, split_list
 
@@ -80,8 +76,5 @@ class SentinelStore(RedisStore):
 
 def from_url(url: str, options: dict[str, Any]) -> Store:
     members = split_list(url)
-    shared: dict[str, Any] = {}
-    for member in reversed(members):
-        shared |= url_options(member)
     sentinels = [(member.host or "localhost", member.port or 26379) for member in members]
-    return SentinelStore(sentinels, shared | options)
+    return SentinelStore(sentinels, url_options(*members) | options)
