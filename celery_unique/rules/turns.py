@@ -1,0 +1,32 @@
+"""When a call that finds its key busy should come back.
+
+Waiters that back off blindly leave the key idle most of the time, so each is given the next turn.
+"""
+
+from __future__ import annotations
+
+from celery_unique.record import SECOND, Record, Run
+from celery_unique.rules.terms import Policy
+
+MIN_WAIT = SECOND // 100
+HANDOVER = SECOND // 250  # Allowed between one run's end and the next one's start.
+MAX_SPACING = SECOND  # So that a run which ends early idles the key only briefly.
+
+
+def take_turn(record: Record, now: int, policy: Policy) -> tuple[Record, int]:
+    """Book the next free turn, and return its time."""
+    elapsed = now - min(run.started for run in record.running)
+    # A run that outlasts the mean is polled ever less often.
+    wait = max(record.mean_run - elapsed, (elapsed - record.mean_run) // 4, MIN_WAIT)
+    turn = max(record.next_turn, now + min(wait, policy.heartbeat))
+    turn = min(turn, now + policy.max_countdown)
+    spacing = min((record.mean_run or elapsed) * 6 // 5 + HANDOVER, MAX_SPACING, policy.heartbeat)
+    return record._replace(next_turn=turn + spacing // (policy.max_running or 1)), turn
+
+
+def learn(record: Record, now: int, run: Run) -> Record:
+    """Keep the mean run time, for as long as anyone is waiting."""
+    if record.next_turn <= now:
+        return record._replace(next_turn=0, mean_run=0) if record.next_turn else record
+    took = max(now - run.started, 1)
+    return record._replace(mean_run=(3 * (record.mean_run or took) + took) // 4)
