@@ -10,7 +10,7 @@ from urllib.parse import quote
 from celery_unique.errors import ConfigurationError
 from celery_unique.stores.base import Store
 from celery_unique.stores.schemes import checked_options, kind_of, open_store, scheme_of
-from celery_unique.stores.urls import UNREADABLE, split
+from celery_unique.stores.urls import UNREADABLE, split, split_list
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -116,8 +116,12 @@ def _is_shared(backend: str, broker: Any) -> bool:
 def _result_backend(app: Celery[Any], url: str) -> tuple[str, dict[str, Any]]:
     conf, kind = app.conf, kind_of(url)
     if kind in ("redis", "redis_sentinel"):
-        # The backend has merged its URL with the redis_* settings, and has not connected.
-        params = app.backend.connparams  # type: ignore[attr-defined]
+        split_list(url)  # Celery's complaint about a malformed URL may quote its password.
+        try:
+            # The backend merges its URL with the redis_* settings, and does not connect.
+            params = app.backend.connparams  # type: ignore[attr-defined]
+        except ValueError as error:
+            raise ConfigurationError(f"Celery refuses the result backend: {error}") from error
         options = _only(params, _REDIS_IDENTITY + tuple(p for p in params if p.startswith("ssl_")))
         if kind == "redis":
             return url, options | _only(params, ("host", "port"))

@@ -136,7 +136,7 @@ class RedisStore(Store):
             self._fail(error)
 
     def _fail(self, error: Exception) -> NoReturn:
-        moved = isinstance(error, exceptions.AskError)
+        moved = isinstance(error, exceptions.AskError) or str(error).startswith(("MOVED ", "ASK "))
         fix = "This server is part of a cluster; use redis+cluster://." if moved else fix_for(error)
         fail(self, error, fix, self._secrets)
 

@@ -12,7 +12,6 @@ from celery_unique.stores.base import Store
 from celery_unique.stores.redis import RedisStore
 from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
 from celery_unique.stores.redis_options import connection_options, new_connection, url_options
-from celery_unique.stores.schemes import checked_options
 from celery_unique.stores.urls import address, split_list
 
 
@@ -34,10 +33,12 @@ class SentinelStore(RedisStore):
         if not others.isdecimal():
             raise ConfigurationError("min_other_sentinels must be a whole number.")
         self._min_others = int(others)
-        own = checked_options(options.pop("sentinel_kwargs", None))
+        own = options.pop("sentinel_kwargs", None) or {}
+        if not isinstance(own, Mapping):
+            raise ConfigurationError("sentinel_kwargs must be a dict, as in {'password': ...}.")
         super().__init__(options)
         timeouts = {name: value for name, value in options.items() if name.startswith("socket_")}
-        self._sentinel_options = connection_options(timeouts | own)
+        self._sentinel_options = connection_options({**timeouts, **own})
         self._secrets += [own.get("password"), own.get("ssl_password")]
         self._sentinels = list(sentinels)
 
@@ -52,8 +53,8 @@ class SentinelStore(RedisStore):
             else:
                 self._sentinels = sorted(self._sentinels, key=lambda other: other != sentinel)
                 return new_connection(self._options, host=host, port=port)
-        # While one Sentinel is merely down, or sees a failover, waiting may help.
-        raise next((error for error in errors if not fix_for(error)), errors[0])
+        # One that sees a failover knows best; one that is down knows nothing.
+        raise max(errors, key=lambda e: (isinstance(e, MasterNotFoundError), bool(fix_for(e))))
 
     def _ask(self, host: str, port: int) -> tuple[str, int]:
         connection = new_connection(self._sentinel_options, host=host, port=port)

@@ -187,7 +187,8 @@ class SQLStore(Store):
         try:
             with self._engine.get().connect() as connection:
                 try:
-                    return action(connection)
+                    with sql_engine.reply_limit(connection, self._timeout):
+                        return action(connection)
                 except BaseException:
                     # It may be in mid-statement, or attached to a primary that has been demoted.
                     connection.invalidate()

@@ -6,12 +6,17 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sqlalchemy as sa
 
 from celery_unique.errors import ConfigurationError
+from celery_unique.stores.per_process import PerProcess
 from celery_unique.stores.urls import UNREADABLE, address
+from celery_unique.stores.watchdog import Watchdog
+
+_watchdog = PerProcess(Watchdog)
 
 _PORTS = {"postgresql": 5432, "mysql": 3306, "sqlite": None}
 
@@ -115,11 +120,12 @@ def _timeouts(url: sa.URL, timeout: float) -> dict[str, Any]:
         return {"timeout": timeout}
     if dialect_of(url) == "mysql":
         return {"connect_timeout": whole, "read_timeout": whole, "write_timeout": whole}
-    # libpq has no read timeout: the server bounds a statement, and TCP notices a lost server.
-    return {
-        "connect_timeout": whole,
-        "options": f"-c statement_timeout={milliseconds}",
-        "tcp_user_timeout": milliseconds,
-        "keepalives_idle": whole,
-        "keepalives_interval": whole,
-    }
+    return {"connect_timeout": whole, "options": f"-c statement_timeout={milliseconds}"}
+
+
+def reply_limit(connection: sa.Connection, timeout: float) -> AbstractContextManager[None]:
+    """Bound the wait for a PostgreSQL that has frozen, since libpq would wait for ever."""
+    if not connection.dialect.driver.startswith("psycopg"):
+        return nullcontext()
+    # A second more, so that a live server cancels the statement first.
+    return _watchdog.get().limit(connection.connection.fileno(), timeout + 1)

@@ -221,7 +221,7 @@ class _Database(Server):
 
 
 class PostgreSQL(_Database):
-    def __init__(self, directory):
+    def __init__(self, directory, durable=False):
         places = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         initdb, postgres = (require_program(name, *places) for name in ("initdb", "postgres"))
         super().__init__()
@@ -235,7 +235,8 @@ class PostgreSQL(_Database):
         port = free_port()
         self.url = f"db+postgresql+psycopg://app:{PASSWORD}@127.0.0.1:{port}/postgres"
         command = [postgres, "-D", self.data / "db", "-h", "127.0.0.1", "-p", port, "-k", ""]
-        Server.__init__(self, [*command, "-F"], directory, port, **self.as_user)
+        command += [] if durable else ["-F"]
+        Server.__init__(self, command, directory, port, **self.as_user)
 
     def stop(self):
         # SIGTERM would wait for every client to leave.
@@ -251,11 +252,11 @@ class PostgreSQL(_Database):
 
 
 class MariaDB(_Database):
-    def __init__(self, directory):
+    def __init__(self, directory, durable=False):
         install, mariadbd = map(require_program, ("mariadb-install-db", "mariadbd"))
         super().__init__()
         common = ["--no-defaults", f"--datadir={self.data}/db", f"--tmpdir={self.data}"]
-        common += ["--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
+        common += ["--innodb-log-file-size=8M", f"--innodb-flush-log-at-trx-commit={durable:d}"]
         _run(install, *common, "--skip-test-db", "--skip-name-resolve", **self.as_user)
         setup = self.data / "setup.sql"
         setup.write_text(
@@ -316,6 +317,6 @@ _KINDS = {
 KINDS = list(_KINDS)
 
 
-def start(kind, directory):
+def start(kind, directory, **options):
     """Return a context manager for a server, which has a store's `url` and `options`."""
-    return _KINDS[kind](directory)
+    return _KINDS[kind](directory, **options)
