@@ -1,6 +1,7 @@
 """Fixtures for real servers and workers. `tests.support.deployment` shows how to use them."""
 
 import contextlib
+import uuid
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,22 @@ def deployment(shared_deployment):
     shared_deployment.journal.clear()
     yield shared_deployment
     shared_deployment.open_all_gates()
+
+
+@pytest.fixture
+def tasks(deployment):
+    return deployment.tasks
+
+
+@pytest.fixture
+def journal(deployment):
+    return deployment.journal
+
+
+@pytest.fixture
+def item():
+    """An argument that no other test uses, so its key is free."""
+    return uuid.uuid4().hex
 
 
 @pytest.hookimpl(wrapper=True)

@@ -58,6 +58,17 @@ def contained_apps():
         _state._tls.current_app = current
 
 
+def close_app(app):
+    """Close an app whose Redis is about to stop."""
+    # Otherwise a result that is collected later unsubscribes from a server that is gone, and
+    # Celery spends many seconds reconnecting.
+    with contextlib.suppress(Exception):
+        consumer = app.backend.result_consumer
+        consumer.stop()
+        consumer._pubsub = None
+    app.close()
+
+
 class Worker(Process):
     """`celery worker`. `stop` is a warm shutdown; `kill` takes the children too."""
 
@@ -113,8 +124,7 @@ class Deployment:
             stack.enter_context(contained_apps())
             _set_directory(self.directory)
             with contained_apps():
-                # A fresh import, since the same module may serve other settings elsewhere.
-                sys.modules.pop(self.module_name, None)
+                _forget_modules_with_an_app(self.module_name)
                 self.tasks = importlib.import_module(self.module_name)
                 self.app = self.tasks.app
                 self.app.finalize()
@@ -149,6 +159,10 @@ class Deployment:
     def start_workers(self, count, *extra_args, **options):
         workers = [self.start_worker(*extra_args, wait=False, **options) for _ in range(count)]
         return [worker.wait_until_ready() for worker in workers]
+
+    def consume(self, queue):
+        """Have the workers also read this queue, where a test has kept messages back."""
+        self.app.control.add_consumer(queue)
 
     def start_beat(self, *extra_args):
         return self.start_process(self.command("beat", "--loglevel", "INFO", *extra_args))
@@ -202,13 +216,13 @@ class Deployment:
     def _close(self):
         for process in self.processes:
             process.kill()
-        # Otherwise a result that is collected later unsubscribes from a server that is gone, and
-        # Celery spends many seconds reconnecting.
-        with contextlib.suppress(Exception):
-            consumer = self.app.backend.result_consumer
-            consumer.stop()
-            consumer._pubsub = None
-        self.app.close()
+        close_app(self.app)
+
+
+def _forget_modules_with_an_app(module_name):
+    """Have them imported afresh, since they may be serving other settings elsewhere."""
+    for name in (module_name, "tests.support.modes"):
+        sys.modules.pop(name, None)
 
 
 def _set_directory(directory):

@@ -33,7 +33,7 @@ class Journal:
         entry = {"event": event, "time": time.time(), "pid": os.getpid(), **fields}
         # One appending write, so that lines from several processes never mix.
         with self.path.open("ab", buffering=0) as file:
-            file.write(json.dumps(entry, default=str).encode() + b"\n")
+            file.write(json.dumps(entry, default=str, skipkeys=True).encode() + b"\n")
 
     def entries(self, event=None, **fields):
         """Return the entries of that event whose fields have these values, oldest first."""

@@ -166,8 +166,8 @@ class Process:
         self._signal_all(signal.SIGCONT)
 
     def _signal_all(self, number):
-        if self._popen.returncode is not None:
-            return  # Its pid may be another process's by now.
+        if self._popen.returncode is not None and psutil.pid_exists(self.pid):
+            return  # The pid is another process's by now.
         children = self.children()  # Some leave the process group.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
