@@ -22,7 +22,7 @@ def call(record: Record, now: int, policy: Policy, new: Call, follows: str = "")
     else:
         record, verdict = admit(record, now, policy, new, follows)
     # Only a call that relies on a pending message, or whose burst waits for one, looks for it.
-    for entry in (record.owed, record.waiting):
+    for entry in (record.waiting, record.owed):
         relied_on = entry is record.owed or entry is verdict.holder
         if entry and relied_on and now >= _next_look(entry, policy):
             looked = entry._replace(looked=now)

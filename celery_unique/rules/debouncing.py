@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from celery_unique.record import COPIES, SECOND, TURN, Call, Record
 from celery_unique.rules import pending
-from celery_unique.rules.expiry import is_stale
+from celery_unique.rules.expiry import is_stale, outlast, raise_floor
 from celery_unique.rules.terms import Action, Decision, Mode, Policy, Verdict
 
 MAX_ROUNDING = SECOND // 4
@@ -38,8 +38,10 @@ def replace(record: Record, now: int, policy: Policy, call: Call) -> Decision:
     call = _in_burst(call, waiting, policy)
     if waiting and not owed and 0 < waiting.deadline <= call.stamp:
         waiting, owed = None, waiting
-    record = _raise_floor(record._replace(waiting=call, owed=owed), now, policy, call)
-    return record, Verdict(Action.DONE, call, replaced=(waiting,) if waiting else ())
+    record = raise_floor(record._replace(waiting=call, owed=owed), now, policy, call)
+    if not waiting:
+        return record, Verdict(Action.DONE, call)
+    return outlast(record, now, policy, waiting), Verdict(Action.DONE, call, replaced=(waiting,))
 
 
 def is_superseded(record: Record, now: int, policy: Policy, call: Call) -> bool:
@@ -61,13 +63,8 @@ def overtake(
     """A call starts, so no older one may. Return the pending calls that this ends."""
     older = tuple(c for c in (record.owed, record.waiting) if c and c.rank < call.rank)
     for entry in older:
-        record = pending.rewrite(record, entry, None)
-    return _raise_floor(record, now, policy, call), older
-
-
-def _raise_floor(record: Record, now: int, policy: Policy, call: Call) -> Record:
-    floor = max(record.floor, call.rank) if record.floor else call.rank
-    return record._replace(floor=floor, remember=now + policy.retention)
+        record = outlast(pending.rewrite(record, entry, None), now, policy, entry)
+    return raise_floor(record, now, policy, call), older
 
 
 def _in_burst(call: Call, waiting: Call | None, policy: Policy) -> Call:

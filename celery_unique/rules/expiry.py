@@ -40,6 +40,9 @@ def bury(record: Record, now: int, policy: Policy, call: Call) -> Record:
     """Remember an attempt that is over, if copies of it may still arrive."""
     if not call.flags & COPIES:
         return record
+    ranked = policy.mode is Mode.DEBOUNCE and not call.flags & TURN
+    if ranked:
+        record = raise_floor(record, now, policy, call)
     newest = record.floor[1] if record.floor else None
     kept = [
         ended
@@ -47,10 +50,22 @@ def bury(record: Record, now: int, policy: Policy, call: Call) -> Record:
         if ended.token == call.token or not ended.ranked or ended.token == newest
     ]
     if not any(ended.token == call.token and ended.attempt >= call.attempt for ended in kept):
-        ranked = policy.mode is Mode.DEBOUNCE and not call.flags & TURN
         kept = [ended for ended in kept if ended.token != call.token]
         kept.append(Ended(call.token, call.attempt, ranked))
-    return record._replace(ended=tuple(kept[-MAX_ENDED:]), remember=now + policy.retention)
+    return outlast(record._replace(ended=tuple(kept[-MAX_ENDED:])), now, policy, call)
+
+
+def raise_floor(record: Record, now: int, policy: Policy, call: Call) -> Record:
+    """From now on, no debounced call older than this one may enter the record."""
+    if not record.floor or record.floor < call.rank:
+        record = record._replace(floor=call.rank)
+    return outlast(record, now, policy, call)
+
+
+def outlast(record: Record, now: int, policy: Policy, call: Call) -> Record:
+    """Keep `ended` and `floor` until this call's message must have come, however far off it is."""
+    remember = max(now, call.wake) + policy.retention
+    return record._replace(remember=remember) if remember > record.remember else record
 
 
 def is_stale(record: Record, call: Call) -> bool:

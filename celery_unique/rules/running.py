@@ -7,7 +7,7 @@ from typing import NamedTuple
 from celery_unique.record import COPIES, FOREIGN, TURN, UNSEEN, Call, Record, Run
 from celery_unique.rules import debouncing, pending, turns
 from celery_unique.rules.calling import admit
-from celery_unique.rules.expiry import bury, is_stale
+from celery_unique.rules.expiry import bury, is_stale, outlast
 from celery_unique.rules.terms import Action, Decision, Mode, Policy, Verdict
 
 MAX_UNLIMITED_RUNS = 32  # With no `max_running`, further runs go unrecorded to bound the record.
@@ -48,7 +48,7 @@ def end(
     run, sequel = _find(record, run_id), ending.sequel
     call = run.call if run else call
     linger, final = ending.linger, ending.final
-    if run and ending.unsaved and run.redelivers and call.flags & COPIES:
+    if ending.unsaved and call.flags & COPIES and (not run or run.redelivers):
         # If the worker dies before the result is saved, the redelivery must still run.
         linger, final = policy.lease, False
     if run:
@@ -66,7 +66,7 @@ def end(
     elif not ending.succeeded and record.cooling and record.cooling.token == call.token:
         record = record._replace(cooling=None)
     if record.floor:
-        record = record._replace(remember=now + policy.retention)
+        record = outlast(record, now, policy, sequel or call)
     return record, Verdict(Action.DONE if run else Action.MISSING)
 
 
@@ -118,7 +118,7 @@ def _admit(record: Record, now: int, policy: Policy, call: Call) -> Decision:
     if not call.flags & TURN:
         if policy.mode is Mode.DEBOUNCE:
             return debouncing.replace(record, now, policy, call)
-        if call.flags & FOREIGN:
+        if call.flags & FOREIGN and not pending.find(record, call):
             return admit(record, now, policy, call)
     return record, Verdict(Action.DONE)
 
@@ -144,6 +144,8 @@ def _is_busy(record: Record, now: int, policy: Policy, call: Call) -> bool:
 
 def _occupy(record: Record, now: int, policy: Policy, run: Run) -> tuple[Record, Call]:
     call = run.call
+    if policy.unique_for and not call.until:  # Its caller did not hear from the store.
+        call = call._replace(until=call.due + policy.unique_for)
     late = 0 < call.until <= now
     if policy.unique_for and (call.flags & TURN or (late and policy.mode is not Mode.FINISHED)):
         call = call._replace(until=now + policy.unique_for)
@@ -160,11 +162,8 @@ def _reenter(record: Record, now: int, policy: Policy, call: Call, sequel: Call)
     if is_stale(record, sequel) or debouncing.is_superseded(record, now, policy, sequel):
         return record
     # It belongs to no burst any more, and no identical call may join it.
-    return record._replace(
-        waiting=sequel._replace(
-            flags=sequel.flags | call.flags & COPIES, fingerprint="", deadline=0, looked=0, resent=0
-        )
-    )
+    sequel = sequel._replace(fingerprint="", deadline=0, looked=0, resent=0, until=call.until)
+    return record._replace(waiting=sequel.flagged(call.flags & COPIES))
 
 
 def _find(record: Record, run_id: str) -> Run | None:
