@@ -1,0 +1,108 @@
+"""One text for each value: the same in every process, and different for different values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from base64 import urlsafe_b64encode
+from collections.abc import Mapping, Set
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from hashlib import sha256
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+MAX_DEPTH = 100
+MAX_VALUES = 2_000_000
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_TEXT = frozenset({str})
+_TAG = "\0"  # Marks our own forms. A user's dict with this key is written as pairs.
+_dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
+
+
+class NoStableForm(Exception):
+    """The message completes the sentence "an argument ..."."""
+
+
+def canonical(value: Any) -> str:
+    try:
+        return _dumps(_Walk().plain(value, 0))
+    except ValueError as error:  # An integer with more digits than Python will print.
+        raise NoStableForm("is too large") from error
+
+
+def digest(text: str, length: int = 22) -> str:
+    return urlsafe_b64encode(sha256(text.encode()).digest())[:length].decode()
+
+
+def is_model(value: Any) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(value, pydantic.BaseModel)
+
+
+class _Walk:
+    """Turns a value into plain JSON data, within the limits."""
+
+    __slots__ = ("_seen",)
+
+    def __init__(self) -> None:
+        self._seen = 0
+
+    def plain(self, value: Any, depth: int) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if isinstance(value, (list, tuple)):
+            return self._items(value, depth)
+        if isinstance(value, (dict, Mapping)):
+            values = self._items(list(value.values()), depth)
+            if _TEXT.issuperset(map(type, value)) and _TAG not in value:
+                return dict(zip(value, values, strict=True))
+            keys = self._items(list(value), depth)
+            if all(isinstance(key, str) and key != _TAG for key in keys):
+                return dict(zip(keys, values, strict=True))
+            return {_TAG: ["map", sorted(map(_dumps, zip(keys, values, strict=True)))]}
+        if isinstance(value, (str, int, float)):
+            return value  # A subclass, such as an IntEnum, reaches the worker as its plain value.
+        return {_TAG: self._tagged(value, depth)}
+
+    def _items(self, items: list[Any] | tuple[Any, ...], depth: int) -> Any:
+        self._seen += len(items)
+        if depth > MAX_DEPTH + 1:  # Callers wrap the arguments in two levels of their own.
+            raise NoStableForm(f"is nested more than {MAX_DEPTH} levels deep, or contains itself")
+        if self._seen > MAX_VALUES:
+            raise NoStableForm(f"holds more than {MAX_VALUES:,} values")
+        if _SCALARS.issuperset(map(type, items)):
+            return items
+        return [self.plain(item, depth + 1) for item in items]
+
+    def _tagged(self, value: Any, depth: int) -> list[Any]:
+        for kind in (UUID, Decimal, PurePath):
+            if isinstance(value, kind):
+                return [kind.__name__, str(value)]
+        if isinstance(value, (date, time)):
+            return ["time", value.isoformat()]
+        if isinstance(value, timedelta):
+            return ["timedelta", value.days, value.seconds, value.microseconds]
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return ["bytes", sha256(value).hexdigest()]
+        if isinstance(value, Set):
+            return ["set", sorted(map(_dumps, self._items(list(value), depth)))]
+        # The module is left out: it is `__main__` in one process and not in another.
+        name = type(value).__qualname__
+        if isinstance(value, Enum):
+            return [name, self._items([value.value], depth)]
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+            return [name, self.plain(fields, depth)]
+        if is_model(value):
+            return [name, self.plain(dict(value), depth)]
+        if type(value).__module__.startswith("pydantic"):  # Field types: secrets and URLs.
+            if hasattr(value, "get_secret_value"):
+                return [name, self._items([value.get_secret_value()], depth)]
+            if hasattr(value, "unicode_string"):
+                return [name, value.unicode_string()]
+        raise NoStableForm(f"holds a {name}, which has no stable form")

@@ -1,0 +1,6 @@
+import click
+
+
+@click.group()
+def unique() -> None:
+    """Inspect and release unique locks."""

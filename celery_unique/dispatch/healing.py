@@ -1,0 +1,83 @@
+"""Look for an overdue message, and send it again if it seems lost."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from datetime import datetime, timezone
+from typing import Any
+
+from celery import states
+from kombu.exceptions import ChannelError
+
+from celery_unique import results, rules, signals
+from celery_unique.dispatch.order import Order
+from celery_unique.errors import StoreError
+from celery_unique.guard import Guard
+from celery_unique.publishing import with_ticket
+from celery_unique.record import IGNORED, NAMED, SECOND, Call
+from celery_unique.rules import Action
+
+# The copy is the holder's call with this call's arguments, so these stay behind.
+_OWN_OPTIONS = ("countdown", "eta", "link_error", "producer", "queue", "reply_to")
+
+
+def heal(order: Order, overdue: Call) -> bool:
+    """Return false if the overdue call turned out to be revoked, and its key is now free."""
+    guard, key = order.guard, order.key
+    with suppress(StoreError):
+        if _was_revoked(guard, overdue):
+            guard.locks.apply(key, guard.policy, rules.withdraw, overdue, True)
+            return False
+        queue = queue_of(guard, overdue, order.args, order.kwargs)
+        empty = queue_length(guard.app, queue) == 0
+        verdict, _ = guard.locks.apply(key, guard.policy, rules.resend, overdue, empty)
+        if verdict.action is Action.SEND and verdict.call:
+            _send_copy(order, verdict.call, queue)
+            reason = "its message was overdue, so it was sent again"
+            signals.lock_recovered.send(guard.task, key=key, task_id=overdue.id, reason=reason)
+    return True
+
+
+def queue_of(guard: Guard, call: Call, args: Any = (), kwargs: Any = None) -> Any:
+    """The `kombu.Queue` that a call's message went to."""
+    task = guard.app.tasks.get(call.task, guard.task)
+    named = {"queue": call.queue or getattr(task, "queue", None)}
+    return guard.app.amqp.router.route(named, task.name, args, kwargs, task).get("queue")
+
+
+def queue_length(app: Any, queue: Any) -> int | None:
+    """How many messages wait in a queue, or `None` if the broker does not say."""
+    if queue is None:  # The route names only an exchange.
+        return None
+    with results.best_effort(f"count the queue {queue.name}"), app.connection_for_write() as broker:
+        broker.ensure_connection(max_retries=1, interval_start=0)
+        try:
+            length: int = broker.default_channel.queue_declare(queue.name, passive=True)[1]
+        except ChannelError:
+            return 0  # On Redis an empty queue does not exist.
+        return length
+    return None
+
+
+def _was_revoked(guard: Guard, call: Call) -> bool:
+    # An id that the caller chose may show the state of an earlier call.
+    with results.best_effort(f"read the result of {call.id}"):
+        return not call.flags & NAMED and results.state_of(guard, call) == states.REVOKED
+    return False
+
+
+def _send_copy(order: Order, copy: Call, queue: Any) -> None:
+    options = {name: value for name, value in order.options.items() if name not in _OWN_OPTIONS}
+    options.update(
+        retries=copy.attempt,
+        ignore_result=bool(copy.flags & IGNORED),
+        expires=datetime.fromtimestamp(copy.expires / SECOND, timezone.utc)
+        if copy.expires
+        else None,
+        reply_to=copy.reply_to or None,
+        add_to_parent=False,
+    )
+    if queue is not None:
+        options["queue"] = queue
+    copy = copy._replace(task=order.call.task)
+    order.guard.publish(order.args, order.kwargs, **with_ticket(options, order.key, copy))

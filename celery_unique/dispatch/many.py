@@ -1,0 +1,173 @@
+"""Many calls: the steps of one call, with the swaps pipelined and the publishes batched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from celery_unique import outcomes, results, rules, signals
+from celery_unique.dispatch import one
+from celery_unique.dispatch.order import Order, prepare
+from celery_unique.errors import ConfigurationError, PartialDispatchError, StoreError
+from celery_unique.guard import Guard
+from celery_unique.record import TURN, Call
+from celery_unique.results import UniqueResult
+from celery_unique.rules import Action, Verdict
+
+CHUNK = 200
+
+
+@dataclass(slots=True)
+class _Item:
+    order: Order
+    verdict: Verdict | None = None
+    published: Any = None
+    result: UniqueResult[Any] | None = None
+    error: BaseException | None = None
+
+
+def send_many(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> list[Any]:
+    if options.get("task_id"):
+        raise ConfigurationError(
+            f"{guard.task.name}: many calls cannot share a task_id; remove it."
+        )
+    done: list[UniqueResult[Any] | None] = []
+    try:
+        for chunk in _chunks(guard, calls, options):
+            try:
+                _send_chunk(guard, chunk, options.get("producer"))
+            finally:
+                done += (item.result for item in chunk)
+            for item in chunk:
+                if item.error:
+                    raise item.error
+    except Exception as error:
+        handled = sum(result is not None for result in done)
+        if not handled:
+            raise
+        raise PartialDispatchError(
+            f"{guard.task.name}: stopped by {type(error).__name__} after {handled} calls; "
+            "`results` has None for each call that was read but did not go out.",
+            done,
+        ) from error
+    return done
+
+
+def split(call: Any) -> tuple[Any, Any]:
+    """A call's arguments and keywords."""
+    if isinstance(call, (tuple, list)):
+        return call, None
+    if isinstance(call, Mapping):
+        return None, call
+    raise TypeError(
+        f"each call is a tuple of arguments or a dict of keywords, not a {type(call).__name__}; "
+        "write (value,) for a single argument"
+    )
+
+
+def _chunks(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> Iterator[list[_Item]]:
+    chunk: list[_Item] = []
+    try:
+        for call in calls:
+            chunk.append(_Item(prepare(guard, *split(call), dict(options))))
+            if len(chunk) == CHUNK:
+                yield chunk
+                chunk = []
+    except Exception:
+        yield chunk  # The calls before the bad one go out, as they would in a loop.
+        raise
+    yield chunk
+
+
+def _send_chunk(guard: Guard, chunk: list[_Item], producer: Any) -> None:
+    # Of the debounced calls on one key, only the last needs a message.
+    last = {item.order.key: item for item in chunk if item.order.call.fingerprint}
+    live = [item for item in chunk if last.get(item.order.key, item) is item]
+    _decide(guard, live)
+    sending = [item for item in live if item.verdict and item.verdict.call]
+    try:
+        _publish(guard, sending, producer)
+    except BaseException as error:
+        for item in sending:
+            item.error = item.error or error
+        if not isinstance(error, Exception):
+            raise
+    finally:
+        failed = {item.order.call.token: item.error for item in sending if item.error}
+        for item in sending:
+            if item.error and item.verdict:
+                one.abandon(item.order, item.verdict, item.error)
+    for item in live:
+        _conclude(item, failed)
+    for item in chunk:
+        if (survivor := last.get(item.order.key, item)) is not item and survivor.result:
+            item.result = _collapse(item.order, survivor)
+
+
+def _decide(guard: Guard, items: list[_Item]) -> None:
+    asking = []
+    for item in items:
+        if item.order.call.flags & TURN:
+            item.verdict = Verdict(Action.SEND, item.order.call)
+        else:
+            asking.append(item)
+    events = [(item.order.key, one.event(item.order)) for item in asking]
+    answers = guard.locks.apply_many(guard.policy, rules.call, events)
+    for item, answer in zip(asking, answers, strict=True):
+        try:
+            failed = isinstance(answer, StoreError)
+            item.verdict = one.without_store(item.order, answer) if failed else answer  # type: ignore[arg-type,assignment]
+        except StoreError as error:
+            item.error = error
+
+
+def _publish(guard: Guard, items: list[_Item], producer: Any) -> None:
+    """If this raises, none of the messages is known to have gone out."""
+    if not items:
+        return
+    with guard.app.producer_or_acquire(producer) as producer:
+        batching = getattr(producer, "supports_batch_publish", False)
+        # Large enough for the whole chunk to leave in one piece, at the end.
+        with producer.batch(max_size=100 * CHUNK) if batching else nullcontext():
+            error = None
+            for item in items:
+                item.order.options["producer"] = producer
+                try:
+                    if error is None and item.verdict and item.verdict.call:
+                        item.published = one.publish(item.order, item.verdict.call)
+                except Exception as failure:
+                    error = failure  # Raising here would discard the messages before it.
+                item.error = error
+                del item.order.options["producer"]
+
+
+def _conclude(item: _Item, failed: Mapping[str, BaseException | None]) -> None:
+    verdict = item.verdict
+    if verdict and verdict.holder:
+        item.error = failed.get(verdict.holder.token)
+    if verdict is None or item.error:
+        return
+    try:
+        if verdict.call:
+            item.result = one.follow_through(item.order, verdict, item.published)
+        else:
+            item.result = one.give_way(item.order, verdict)
+    except Exception as error:
+        item.error = error
+
+
+def _collapse(order: Order, survivor: _Item) -> UniqueResult[Any]:
+    """End a debounced call that a later one in its chunk made needless."""
+    guard, key, call = order.guard, order.key, order.call
+    assert survivor.verdict
+    holder: Call = survivor.verdict.holder or survivor.verdict.call or survivor.order.call
+    if call.fingerprint == survivor.order.call.fingerprint:
+        outcomes.skipped(guard, key, call, holder, order.args, order.kwargs)
+        return results.shared(guard, key, holder)
+    results.settle(guard, call, f"debounced: replaced by {holder.id}")
+    signals.task_debounced.send(guard.task, key=key, task_id=call.id, successor_id=holder.id)
+    result: UniqueResult[Any] = guard.task.AsyncResult(call.id)
+    result.ignored = survivor.result.ignored if survivor.result else False
+    return result

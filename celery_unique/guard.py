@@ -1,0 +1,102 @@
+"""One task's options, put together with its app's settings and its store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+
+from celery_unique import internals, keys
+from celery_unique.canonical import NoStableForm
+from celery_unique.errors import ConfigurationError, UnstableKeyError
+from celery_unique.identity import signature_of, takes_task
+from celery_unique.locks import Locks
+from celery_unique.options import Options
+from celery_unique.runtime import Runtime
+from celery_unique.stores import Store
+
+if TYPE_CHECKING:
+    from celery_unique.results import UniqueResult
+
+HEADER = "unique_ticket"
+
+
+class Guard:
+    def __init__(
+        self, task: Any, options: Options, publish: Callable[..., UniqueResult[Any]]
+    ) -> None:
+        self.publish = publish  # Celery's own `apply_async`.
+        self.task = task
+        self.app = task.app
+        self.options = options
+        self.runtime = Runtime.of(self.app)
+        self.settings = settings = self.runtime.settings
+        self.scope: str = options.scope or task.name
+        self.policy = options.policy._replace(
+            lease=settings.lease, retention=settings.retention, max_countdown=settings.max_countdown
+        )
+
+    @property
+    def locks(self) -> Locks:
+        return Runtime.stand_in or self._locks
+
+    @cached_property
+    def has_results(self) -> bool:
+        return not isinstance(self.task.backend, DisabledBackend)
+
+    @cached_property
+    def replies_to_caller(self) -> bool:
+        """Whether a result reaches only the client that published the call."""
+        return isinstance(self.task.backend, RPCBackend)
+
+    def context(self) -> Any:
+        return self.settings.context() if self.settings.context else None
+
+    def identify(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str | None, context: Any
+    ) -> tuple[str, str]:
+        """A call's key, and its readable id."""
+        identity, chosen = self.options.identity, []
+        if identity.chosen:
+            chosen = identity.select(self.task, self._bind(args, kwargs))
+        try:
+            values = [chosen] if identity.chosen else self.all_arguments(args, kwargs)
+            key = keys.make_key(self.settings.prefix, scope or self.scope, values, context)
+        except NoStableForm as problem:
+            source = "an argument" if context is None else "an argument, or unique_context,"
+            raise UnstableKeyError(
+                f"{self.task.name}: {source} {problem}; pass a plain id instead, "
+                f"or set {identity.option} to the arguments that identify the call."
+            ) from None
+        return key, keys.make_label(chosen, context) if chosen or context is not None else ""
+
+    def all_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        identity = self.options.identity
+        try:
+            return identity.whole(identity.bind(args, kwargs))
+        except TypeError:
+            if not internals.check_arguments(self.task, args, kwargs):
+                raise
+            return [None, args, kwargs]  # A decorator on the body supplies the rest.
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self.options.identity.bind(args, kwargs)
+        except TypeError:
+            internals.check_arguments(self.task, args, kwargs)
+            raise
+
+    @cached_property
+    def _locks(self) -> Locks:
+        via = self.options.via
+        if callable(via):
+            via = via(self.task) if takes_task(signature_of(via)) else via()
+            if not isinstance(via, (str, Store)):
+                raise ConfigurationError(
+                    f"{self.task.name}: the function in unique_via or debounce_via returned a "
+                    f"{type(via).__name__}; return a URL or a Store."
+                )
+        return self.runtime.locks(via)

@@ -1,0 +1,33 @@
+"""Everything that we use of Celery's that it does not document. A test pins each piece."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+_state: Any = import_module("celery.worker.state")
+
+
+def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Raise Celery's own `TypeError` for wrong arguments. Return whether it would accept them."""
+    if task.typing and not hasattr(task, "__header__"):
+        return False
+    if task.typing:
+        task.__header__(*args, **kwargs)
+    return True
+
+
+def is_revoked(task_id: str) -> bool:
+    """Whether this worker has been told to revoke the id."""
+    return task_id in _state.revoked
+
+
+def is_active(request: Any) -> bool:
+    """Whether this worker's pool is executing the request."""
+    return request in _state.active_requests
+
+
+def forget(request: Any) -> None:
+    """Take a request that will never run out of this worker's books."""
+    _state.task_ready(request)

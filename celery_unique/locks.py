@@ -1,0 +1,127 @@
+"""Read, decide, swap: apply a rule to a key's record, atomically."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+from celery_unique import record as records
+from celery_unique import rules
+from celery_unique.chores import Chores
+from celery_unique.errors import StoreError
+from celery_unique.log import logger, printable
+from celery_unique.outage import Breaker
+from celery_unique.record import EMPTY, SECOND, Record
+from celery_unique.rules import Policy, Verdict
+from celery_unique.stores import Store, Swap
+
+MAX_CONFLICTS = 1000
+# A lease is renewed at the first tick after a quarter of it: within the third that the rules allow.
+RENEWALS_PER_LEASE = 4
+TICKS_PER_LEASE = 12
+
+Rule = Callable[..., tuple[Record, Verdict]]
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    record: Record
+
+
+class Locks:
+    """The records in one store."""
+
+    def __init__(self, store: Store, lease: int, clock: Callable[[], float] = time.time) -> None:
+        self.store = store
+        self.chores = Chores(lease / SECOND / TICKS_PER_LEASE)
+        self._clock = clock
+        self._breaker = Breaker(store, lease / SECOND)
+
+    def now(self) -> int:
+        return int(self._clock() * SECOND)
+
+    def read(self, key: str) -> Record:
+        raw = self._breaker.attempt(self.store.get, (key,), False)
+        return rules.current(self.open(key, raw), self.now())
+
+    def open(self, key: str, raw: bytes | None) -> Record:
+        """Decode a stored value. An unreadable one counts as absent, so it cannot mute its key."""
+        try:
+            return EMPTY if raw is None else records.decode(raw)
+        except ValueError:
+            logger.error("The record of %s is unreadable and will be replaced", printable(key))
+            return EMPTY
+
+    def apply(
+        self,
+        key: str,
+        policy: Policy,
+        rule: Rule,
+        *args: Any,
+        guess: Record = EMPTY,
+        insist: bool = False,
+    ) -> Outcome:
+        """A right `guess` at the record makes this one round trip, and so does a refusal."""
+        steps = self._steps(key, policy, rule, args, guess)
+        swap = next(steps)
+        while isinstance(swap, Swap):
+            if swap.expected is swap.new:
+                found = self._breaker.attempt(self.store.get, (key,), insist)
+            else:
+                found = self._breaker.attempt(self.store.swap, swap, insist)
+            swap = steps.send(found)
+        return swap
+
+    def apply_soon(self, key: str, policy: Policy, rule: Rule, *args: Any) -> Verdict | None:
+        """Apply a rule that frees something: now, or else as soon as the store is back."""
+        try:
+            return self.apply(key, policy, rule, *args).verdict
+        except StoreError:
+            self.chores.add(lambda: bool(self.apply(key, policy, rule, *args, insist=True)))
+            return None
+
+    def apply_many(
+        self, policy: Policy, rule: Rule, events: Sequence[tuple[str, tuple[Any, ...]]]
+    ) -> list[Verdict | StoreError]:
+        """Apply one rule to many keys, sharing round trips."""
+        steps = [self._steps(key, policy, rule, args, EMPTY) for key, args in events]
+        states: list[Swap | Outcome | StoreError] = [next(step) for step in steps]
+        while swaps := {i: state for i, state in enumerate(states) if isinstance(state, Swap)}:
+            try:
+                answers = self._breaker.attempt(self.store.swap_many, ([*swaps.values()],), False)
+            except StoreError as error:
+                states = [error if i in swaps else state for i, state in enumerate(states)]
+                break
+            for i, found in zip(swaps, answers, strict=True):
+                try:
+                    states[i] = steps[i].send(found)
+                except StoreError as error:
+                    states[i] = error
+        return [
+            s.verdict if isinstance(s, Outcome) else s for s in states if not isinstance(s, Swap)
+        ]
+
+    def _steps(
+        self, key: str, policy: Policy, rule: Rule, args: tuple[Any, ...], record: Record
+    ) -> Generator[Swap | Outcome, bytes | None, None]:
+        """Yield each swap to make, be sent what it found, and yield the outcome last."""
+        raw = None if record is EMPTY else records.encode(record)
+        for conflicts in range(MAX_CONFLICTS):
+            now = self.now()
+            new, verdict = rule(rules.current(record, now), now, policy, *args)
+            if new == record:
+                # Nothing to write, but a guess has yet to be checked.
+                found = raw if conflicts else (yield Swap(key, None, None, 0))
+                if found == raw:
+                    yield Outcome(verdict, record)
+            else:
+                ttl = rules.lifetime(new, now, policy)
+                written = records.encode(new) if ttl else None
+                found = yield Swap(key, raw, written, ttl / SECOND)
+                # Finding our own write means that the driver sent it twice.
+                if found == raw or (written and found == written):
+                    self._breaker.wrote()
+                    yield Outcome(verdict, new if ttl else EMPTY)
+            raw, record = found, self.open(key, found)
+        raise StoreError(f"{self.store} refused {MAX_CONFLICTS} swaps in a row on {key}")

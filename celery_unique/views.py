@@ -1,0 +1,123 @@
+"""Records as an operator sees them. The task's methods and the CLI share this code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from celery_unique import keys, outcomes, rules
+from celery_unique.errors import NewerFormatError
+from celery_unique.guard import Guard
+from celery_unique.locks import Locks
+from celery_unique.log import logger, printable
+from celery_unique.record import SECOND, Call, Record, Run
+from celery_unique.rules import Action, Policy
+
+STATES = (
+    "waiting",
+    "scheduled",
+    "retrying",
+    "running",
+    "debouncing",
+    "cooling down",
+    "overdue",
+    "lease lapsed",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Lock:
+    """A held key, described by its foremost holder: a run, else the call that is next."""
+
+    key: str
+    task: str
+    task_id: str
+    state: str
+    call: Call = field(repr=False)
+    run: Run | None = field(repr=False)
+    record: Record = field(repr=False)
+
+    @property
+    def id(self) -> str | None:
+        """The readable id, where the task chose one."""
+        return self.call.label or None
+
+    @property
+    def worker(self) -> str | None:
+        return self.run.worker if self.run else None
+
+    @property
+    def retries(self) -> int:
+        return self.call.attempt
+
+    @property
+    def since(self) -> datetime:
+        """When the run started, or else when the call was made."""
+        return _moment(self.run.started if self.run else self.call.stamp)
+
+    @property
+    def due(self) -> datetime:
+        """When the call is due; in a cooldown, when that ends."""
+        return _moment(self.call.until if self.state == "cooling down" else self.call.due)
+
+
+def view(prefix: str, key: str, record: Record, now: int, lease: int) -> Lock | None:
+    """Describe a current record, or return `None` if nothing holds its key."""
+    runs = [run for run in record.running if not run.closing]
+    run = max(runs, key=lambda run: run.lease > now) if runs else None
+    if run:
+        call, state = run.call, "running" if now < run.lease else "lease lapsed"
+    elif next_call := record.owed or record.waiting:
+        call, state = next_call, _pending_state(next_call, now, lease)
+    elif record.cooling:
+        call, state = record.cooling, "cooling down"
+    else:
+        return None
+    task = call.task or keys.scope_of(prefix, key) or ""
+    return Lock(key, task, call.id, state, call, run, record)
+
+
+def get(locks: Locks, prefix: str, key: str, lease: int) -> Lock | None:
+    return view(prefix, key, locks.read(key), locks.now(), lease)
+
+
+def scan(locks: Locks, prefix: str, lease: int) -> Iterator[Lock]:
+    """Stream every held key under the prefix."""
+    for key, raw in locks.store.scan(f"{prefix}:"):
+        if keys.scope_of(prefix, key) is None:
+            continue
+        try:
+            record = locks.open(key, raw)
+        except NewerFormatError as error:
+            logger.warning("Left out %s: %s", printable(key), error)
+            continue
+        now = locks.now()
+        if lock := view(prefix, key, rules.current(record, now), now, lease):
+            yield lock
+
+
+def release(locks: Locks, policy: Policy, lock: Lock, guard: Guard | None) -> bool:
+    """End the holds that `lock` shows, and no newer one. A queued message still runs."""
+    record = lock.record
+    shown = {call.token for call in (record.waiting, record.owed, record.cooling) if call}
+    shown.update(run.id for run in record.running)
+    verdict = locks.apply(lock.key, policy, rules.release, shown, guess=record).verdict
+    if guard:
+        for run in verdict.dead:
+            outcomes.evicted(guard, lock.key, run)
+    return verdict.action is Action.DONE
+
+
+def _pending_state(call: Call, now: int, lease: int) -> str:
+    if now >= call.wake + lease:
+        return "overdue"
+    if call.attempt:
+        return "retrying"
+    if now >= call.due:
+        return "waiting"
+    return "debouncing" if call.fingerprint else "scheduled"
+
+
+def _moment(time: int) -> datetime:
+    return datetime.fromtimestamp(time / SECOND, timezone.utc)

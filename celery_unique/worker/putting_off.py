@@ -1,0 +1,53 @@
+"""Publish the message at hand again, as it was, to wake later."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import Any
+
+from celery_unique.guard import Guard
+from celery_unique.publishing import publish_to_wake, with_ticket
+from celery_unique.record import IGNORED, Call
+from celery_unique.worker.arrival import PROPERTY, Arrival
+
+# These describe one trip through the broker, or are set again from the request.
+_TRIP_HEADERS = re.compile(r"eta|compression|redelivered|x-(.*death.*|delivery-count|acquired.*)")
+_TRIP_PROPERTIES = frozenset(
+    {PROPERTY, "application_headers", "body_encoding", "content_encoding", "content_type"}
+    | {"correlation_id", "delivery_info", "delivery_tag", "expiration", "redelivered", "user_id"}
+)
+_DELAY_PREFIX = re.compile(r"\A(?:[01]\.){28}")  # What RabbitMQ's delayed delivery prepends.
+
+
+def put_off(guard: Guard, request: Any, arrival: Arrival, call: Call) -> None:
+    fields = vars(request)
+    options = {
+        **{k: v for k, v in request.properties.items() if k not in _TRIP_PROPERTIES},
+        **request.as_execution_options(),
+        **_destination(guard.app, request.delivery_info),
+        "headers": {
+            name: fields[name]
+            for name in arrival.header_names
+            if name in fields and not _TRIP_HEADERS.fullmatch(name)
+        },
+        "serializer": arrival.serializer,
+        "compression": fields.get("compression"),
+        "ignore_result": bool(call.flags & IGNORED),
+        "add_to_parent": False,
+        "task_type": guard.task,
+    }
+    # Not through `apply_async`: a subclass's override has had its say on this message.
+    send = partial(guard.app.send_task, guard.task.name, request.args, request.kwargs)
+    publish_to_wake(guard, send, with_ticket(options, arrival.key, call), call.wake)
+
+
+def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:
+    exchange, routing_key = delivery_info.get("exchange"), delivery_info.get("routing_key") or ""
+    if not exchange:
+        return {"queue": routing_key} if routing_key else {}
+    routing_key, delayed = _DELAY_PREFIX.subn("", routing_key)
+    for queue in app.amqp.queues.values():
+        if queue.routing_key == routing_key and (delayed or queue.exchange.name == exchange):
+            return {"queue": queue}
+    return {"routing_key": routing_key, **({} if delayed else {"exchange": exchange})}
