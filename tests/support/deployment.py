@@ -123,7 +123,7 @@ class Deployment:
             stack.callback(_set_directory, os.environ.get(DIRECTORY_VARIABLE))
             stack.enter_context(contained_apps())
             _set_directory(self.directory)
-            with contained_apps():
+            with contained_apps(), _other_apps_hidden():
                 _forget_modules_with_an_app(self.module_name)
                 self.tasks = importlib.import_module(self.module_name)
                 self.app = self.tasks.app
@@ -217,6 +217,17 @@ class Deployment:
         for process in self.processes:
             process.kill()
         close_app(self.app)
+
+
+@contextlib.contextmanager
+def _other_apps_hidden():
+    """Keep `shared_task` from defining this deployment's tasks in other tests' apps."""
+    others = set(_state._apps)
+    _state._apps.clear()
+    try:
+        yield
+    finally:
+        _state._apps.update(others)
 
 
 def _forget_modules_with_an_app(module_name):
