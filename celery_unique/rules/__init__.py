@@ -4,7 +4,7 @@ A rule that changes nothing returns the record that it was given, so nothing is 
 """
 
 from celery_unique.rules.calling import call, release, resend, withdraw
-from celery_unique.rules.debouncing import is_superseded, replace
+from celery_unique.rules.debouncing import replace
 from celery_unique.rules.expiry import current, lifetime
 from celery_unique.rules.running import Ending, end, renew, start
 from celery_unique.rules.terms import Action, Mode, Policy, Verdict
@@ -18,7 +18,6 @@ __all__ = [
     "call",
     "current",
     "end",
-    "is_superseded",
     "lifetime",
     "release",
     "renew",

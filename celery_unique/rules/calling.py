@@ -54,20 +54,25 @@ def resend(record: Record, now: int, policy: Policy, overdue: Call, queue_empty:
     if not queue_empty and now < entry.wake + PATIENCE * _wait(entry, policy):
         return record, Verdict(Action.DONE)
     copy = entry._replace(flags=entry.flags | COPIES, wake=now, resent=entry.resent + 1)
+    # The first message does not say that it has a copy, and the entry may be gone when it comes.
+    record = bury(record, now, policy, copy._replace(attempt=copy.attempt - 1))
     return pending.rewrite(record, entry, copy), Verdict(Action.SEND, copy)
 
 
 def withdraw(record: Record, now: int, policy: Policy, gone: Call, forbid: bool) -> Decision:
     """A call will not start. With `forbid`, a message that still carries it is dropped too."""
     entry = pending.find(record, gone)
-    if not entry:
-        running = any(run.call.token == gone.token for run in record.running)
-        stale = running or is_stale(record, gone)
-        return record, Verdict(Action.STALE if stale else Action.MISSING)
-    record = pending.rewrite(record, entry, None)
-    if forbid:
-        record = bury(record, now, policy, entry.flagged(COPIES))
-    return record, Verdict(Action.DONE, entry)
+    if entry:
+        record = pending.rewrite(record, entry, None)
+        if forbid:
+            record = bury(record, now, policy, entry.flagged(COPIES))
+        return record, Verdict(Action.DONE, entry)
+    attempts = [run.call.attempt for run in record.running if run.call.token == gone.token]
+    if is_stale(record, gone) or (attempts and (forbid or gone.attempt in attempts)):
+        return record, Verdict(Action.STALE)
+    if attempts:  # A retry, which the run that sent it must not record when it ends.
+        return bury(record, now, policy, gone.flagged(COPIES)), Verdict(Action.DONE, gone)
+    return record, Verdict(Action.MISSING)
 
 
 def release(record: Record, now: int, policy: Policy, shown: Container[str]) -> Decision:

@@ -57,6 +57,13 @@ def is_superseded(record: Record, now: int, policy: Policy, call: Call) -> bool:
     )
 
 
+def shut_out(record: Record, now: int, policy: Policy, call: Call) -> Record:
+    """A dropped call's copies must be dropped too, even if the newer call comes to nothing."""
+    if record.floor and call.rank < record.floor:
+        return record
+    return raise_floor(record, now, policy, call._replace(stamp=call.stamp + 1, token=""))
+
+
 def overtake(
     record: Record, now: int, policy: Policy, call: Call
 ) -> tuple[Record, tuple[Call, ...]]:

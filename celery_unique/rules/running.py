@@ -59,11 +59,11 @@ def end(
         record = pending.rewrite(record, call, None)  # There if it ended without a recorded start.
         if final:
             record = bury(record, now, policy, call)
-    if run and sequel:
+    if run and sequel and not run.closing:  # The first ending says whether the call goes on.
         record = _reenter(record, now, policy, call, sequel)
     if run and ending.succeeded and policy.cooldown and not sequel:
         record = record._replace(cooling=call._replace(until=now + policy.cooldown))
-    elif not ending.succeeded and record.cooling and record.cooling.token == call.token:
+    elif not (ending.succeeded or sequel) and record.cooling and record.cooling.token == call.token:
         record = record._replace(cooling=None)
     if record.floor:
         record = outlast(record, now, policy, sequel or call)
@@ -80,7 +80,9 @@ def _start(record: Record, now: int, policy: Policy, run: Run) -> Decision:
             return record, Verdict(Action.TWIN, call._replace(flags=call.flags | COPIES, wake=wake))
 
     record, verdict = _admit(record, now, policy, call)
-    if verdict.action in (Action.SKIP, Action.SUPERSEDED):
+    if verdict.action is Action.SUPERSEDED:
+        return debouncing.shut_out(record, now, policy, call), verdict
+    if verdict.action is Action.SKIP:
         return record, verdict._replace(call=call)
     if call.flags & (FOREIGN | UNSEEN):
         call = call._replace(flags=call.flags & ~(FOREIGN | UNSEEN))
@@ -105,11 +107,14 @@ def _start(record: Record, now: int, policy: Policy, run: Run) -> Decision:
 
 
 def _identify(record: Record, call: Call) -> Call:
-    """A message with no ticket but a holder's task id is a copy of that holder."""
+    """Add what the record knows of a call to what its message says."""
+    # A message with no ticket but a holder's task id is a copy of that holder.
     if call.flags & FOREIGN:
         for held in (record.waiting, record.owed, *(run.call for run in record.running)):
             if held and held.id == call.id and held.attempt <= call.attempt:
                 return held._replace(flags=held.flags | COPIES, attempt=call.attempt)
+    if any(ended.token == call.token for ended in record.ended):
+        return call.flagged(COPIES)
     return call
 
 
