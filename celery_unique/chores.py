@@ -23,6 +23,7 @@ class Chores:
 
     def __init__(self, tick: float) -> None:
         self._tick = tick
+        self._running = False
         self._reset()
         _instances.add(self)
 
@@ -39,7 +40,7 @@ class Chores:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._chores: dict[Chore, None] = {}
-        self._running: bool = False
+        self._running = False
 
     def _run(self) -> None:
         while True:

@@ -82,8 +82,12 @@ def _chunks(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> Iter
 
 
 def _send_chunk(guard: Guard, chunk: list[_Item], producer: Any) -> None:
-    # Of the debounced calls on one key, only the last needs a message.
-    last = {item.order.key: item for item in chunk if item.order.call.fingerprint}
+    # Of the debounced calls on one key, only the last that changed anything needs a message.
+    last: dict[str, _Item] = {}
+    for item in chunk:
+        key, fingerprint = item.order.key, item.order.call.fingerprint
+        if fingerprint and last.setdefault(key, item).order.call.fingerprint != fingerprint:
+            last[key] = item
     live = [item for item in chunk if last.get(item.order.key, item) is item]
     _decide(guard, live)
     sending = [item for item in live if item.verdict and item.verdict.call]

@@ -50,7 +50,7 @@ class Delivery:
         self._answer: Verdict | Exception = StoreError("the store was not asked")
         # The best guess at the record: what the caller wrote, and then what we did.
         self._record = EMPTY if self.call.flags & (TURN | FOREIGN) else Record(self.call)
-        self._holding = False
+        self._holding = self._freed = False
         self._renewed = 0
         self._ending: Ending | None = None
 
@@ -115,7 +115,7 @@ class Delivery:
         if self.sequel:
             ending = ending._replace(sequel=self.sequel, final=True)
         self._ending = ending
-        if earlier and earlier.succeeded == ending.succeeded and not self._is_recorded():
+        if earlier and earlier.succeeded == ending.succeeded and self._freed:
             return
         locks = self.guard.locks
         try:
@@ -124,7 +124,7 @@ class Delivery:
         except StoreError:
             locks.chores.add(self._end_later)
         finally:
-            if not ending.unsaved or not self._is_recorded():
+            if not ending.unsaved or self._freed:
                 locks.chores.discard(self._heartbeat)
 
     def _drop_if_needless(self, verdict: Verdict) -> None:
@@ -179,6 +179,7 @@ class Delivery:
         verdict, self._record = guard.locks.apply(
             self.key, guard.policy, rules.end, *ending, guess=self._record, insist=insist
         )
+        self._freed = verdict.action is Action.DONE and not self._is_recorded()
         return verdict
 
     def _end_later(self) -> bool:
