@@ -18,7 +18,7 @@ from uuid import UUID
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 _TEXT = frozenset({str})
 _TAG = "\0"  # Marks our own forms. A user's dict with this key is written as pairs.
 _dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
@@ -53,7 +53,7 @@ class _Walk:
         self._seen = 0
 
     def plain(self, value: Any, depth: int) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if isinstance(value, (list, tuple)):
             return self._items(value, depth)
@@ -75,7 +75,7 @@ class _Walk:
             raise NoStableForm(f"is nested more than {MAX_DEPTH} levels deep, or contains itself")
         if self._seen > MAX_VALUES:
             raise NoStableForm(f"holds more than {MAX_VALUES:,} values")
-        if _SCALARS.issuperset(map(type, items)):
+        if SCALARS.issuperset(map(type, items)):
             return items
         return [self.plain(item, depth + 1) for item in items]
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
-from celery_unique.canonical import NoStableForm, canonical, is_model
+from celery_unique.canonical import SCALARS, NoStableForm, canonical, is_model
 from celery_unique.errors import ConfigurationError
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -55,14 +55,13 @@ class Identity:
 
     def whole(self, given: dict[str, Any]) -> list[Any]:
         """Every argument. Defaults are left out, so a new parameter with one changes no key."""
-        required = [self._as_sent(name, given[name]) for name in self._required]
-        if len(required) == len(given):
-            return [required]
-        optional = {
-            name: self._as_sent(name, value)
-            for name, value in given.items()
-            if name not in self._required and not self._is_default(name, value)
-        }
+        required, optional = [], {}
+        for name, value in given.items():  # They come in the parameters' order.
+            sent = value if type(value) in SCALARS else self._as_sent(name, value)
+            if name in self._required:
+                required.append(sent)
+            elif not self._is_default(name, value):
+                optional[name] = sent
         return [required, optional] if optional else [required]
 
     def select(self, task: Any, given: dict[str, Any]) -> list[Any]:
@@ -87,10 +86,10 @@ class Identity:
         if name not in self._defaults:
             return False
         default = self._defaults[name]
+        if value is default or default is None:
+            return value is default
         with suppress(NoStableForm):
-            return value is default or (
-                default is not None and canonical(default) == canonical(value)
-            )
+            return canonical(default) == canonical(value)
         return False
 
     def _as_sent(self, name: str, value: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from base64 import urlsafe_b64encode
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
@@ -36,13 +35,20 @@ def scope_of(prefix: str, key: str) -> str | None:
     return unquote(match[1]) if match else None
 
 
+@lru_cache(maxsize=1024)
 def unspelled(task_name: str, scope: str) -> str:
     """The task's name where a key in this scope does not spell it, so the record must."""
     return "" if task_name == scope and len(_spell(scope)) < MAX_SCOPE else task_name
 
 
 def new_token() -> str:
-    return urlsafe_b64encode(os.urandom(9)).decode()
+    return os.urandom(7).hex()
+
+
+def new_task_id() -> str:
+    """A version 4 UUID, at a quarter of the cost of `str(uuid4())`, which a duplicate pays too."""
+    h = os.urandom(16).hex()
+    return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-a{h[17:20]}-{h[20:]}"
 
 
 def make_label(chosen: Sequence[Any], context: Any) -> str:

@@ -17,9 +17,13 @@ from celery_unique.rules import Policy, Verdict
 from celery_unique.stores import Store, Swap
 
 MAX_CONFLICTS = 1000
+HOT_STREAK = 8  # A key found in use this often in a row is guessed to be as it was last seen.
+MAX_SEEN = 2048
 # A lease is renewed at the first tick after a quarter of it: within the third that the rules allow.
 RENEWALS_PER_LEASE = 4
 TICKS_PER_LEASE = 12
+
+_NEVER_SEEN = (0, None, EMPTY)
 
 Rule = Callable[..., tuple[Record, Verdict]]
 
@@ -36,6 +40,7 @@ class Locks:
         self.store = store
         self.chores = Chores(lease / SECOND / TICKS_PER_LEASE)
         self._clock = clock
+        self._last_seen: dict[str, tuple[int, bytes | None, Record]] = {}
         self._breaker = Breaker(store, lease / SECOND)
 
     def now(self) -> int:
@@ -106,22 +111,30 @@ class Locks:
         self, key: str, policy: Policy, rule: Rule, args: tuple[Any, ...], record: Record
     ) -> Generator[Swap | Outcome, bytes | None, None]:
         """Yield each swap to make, be sent what it found, and yield the outcome last."""
-        raw = None if record is EMPTY else records.encode(record)
+        streak, raw, last = self._last_seen.pop(key, _NEVER_SEEN)
+        if record is EMPTY and streak >= HOT_STREAK:
+            record = last
+        else:
+            raw = None if record is EMPTY else records.encode(record)
         for conflicts in range(MAX_CONFLICTS):
             now = self.now()
             new, verdict = rule(rules.current(record, now), now, policy, *args)
-            if new == record:
+            if new is record or new == record:
                 # Nothing to write, but a guess has yet to be checked.
+                written = raw
                 found = raw if conflicts else (yield Swap(key, None, None, 0))
-                if found == raw:
-                    yield Outcome(verdict, record)
             else:
                 ttl = rules.lifetime(new, now, policy)
-                written = records.encode(new) if ttl else None
+                new, written = (new, records.encode(new)) if ttl else (EMPTY, None)
                 found = yield Swap(key, raw, written, ttl / SECOND)
-                # Finding our own write means that the driver sent it twice.
-                if found == raw or (written and found == written):
+            # Finding our own write means that the driver sent it twice.
+            if found == raw or (written and found == written):
+                if written is not raw:
                     self._breaker.wrote()
-                    yield Outcome(verdict, new if ttl else EMPTY)
+                if found and written:
+                    if len(self._last_seen) >= MAX_SEEN:
+                        self._last_seen.clear()
+                    self._last_seen[key] = streak + 1, written, new
+                yield Outcome(verdict, new)
             raw, record = found, self.open(key, found)
         raise StoreError(f"{self.store} refused {MAX_CONFLICTS} swaps in a row on {key}")

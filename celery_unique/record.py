@@ -115,7 +115,7 @@ def encode(record: Record) -> bytes:
 def decode(raw: bytes) -> Record:
     """Raise `ValueError` if `raw` is no record, and `NewerFormatError` if a later release's."""
     try:
-        data = _loads(raw.decode())
+        data = _decoder.raw_decode(raw.decode())[0]
         _check_format(data["v"])
         waiting = _unpack_call(data["w"]) if "w" in data else None
         if waiting and len(data) == 2:
@@ -143,7 +143,7 @@ def decode_ticket(header: Any) -> Ticket:
     try:
         if len(header) > _MAX_TICKET:
             raise ValueError("too long")
-        version, *rest = _loads(header)
+        version, *rest = _decoder.decode(header)
         _check_format(version)
         key, fields = _typed(rest, (str, list))
         call = _unpack_call(fields)
@@ -155,7 +155,7 @@ def decode_ticket(header: Any) -> Ticket:
 
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_loads = json.JSONDecoder().decode
+_decoder = json.JSONDecoder()
 _MALFORMED = (ValueError, TypeError, LookupError, RecursionError)
 _MAX_TICKET = 8192
 _MAX_NUMBER = 2**58  # Past the year 9999.

@@ -112,7 +112,7 @@ class UniqueTask(_Task[P, R_co]):
             named.update(link=link, link_error=link_error)
             options.update((name, value) for name, value in named.items() if value)
         guard = self.unique_guard
-        if guard.app.conf.task_always_eager:
+        if guard.app.conf["task_always_eager"]:
             _, scope = read_call(guard, args or (), kwargs or {}, options)
             guard.identify(args or (), kwargs or {}, scope, guard.context())
             return guard.publish(args, kwargs, **options)

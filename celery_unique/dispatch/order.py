@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu.utils.uuid import uuid
 
 from celery_unique import keys
 from celery_unique.canonical import NoStableForm, canonical, digest
@@ -45,8 +44,9 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
     task, policy = guard.task, guard.policy
     now = due = guard.locks.now()
     flags = TURN if duplicates == "wait" else 0
-    task_id = options.get("task_id")
+    task_id, queue = None, ""
     if options:
+        task_id, queue = options.get("task_id"), queue_name(options.get("queue") or "")
         flags |= TURN if _in_workflow(guard, options) else 0
         flags |= NAMED if task_id else 0
         due = due_time(guard, options, now)
@@ -61,19 +61,20 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
         fingerprint = (
             not expires and _fingerprint(guard, args, kwargs, options)
         ) or keys.new_token()
+    reply_to = options.get("reply_to") or guard.app.thread_oid if guard.replies_to_caller else ""
     call = Call(
-        id=str(task_id) if task_id else uuid(),
-        token=keys.new_token(),
-        stamp=now,
-        due=due,
-        wake=due,
-        flags=flags,
-        label=label,
+        str(task_id) if task_id else keys.new_task_id(),
+        keys.new_token(),
+        now,
+        due,
+        due,
+        flags,
+        label,
         fingerprint=fingerprint,
         expires=expires,
-        queue=queue_name(options.get("queue") or ""),
+        queue=queue,
         task=keys.unspelled(task.name, scope or guard.scope),
-        reply_to=options.get("reply_to") or guard.app.thread_oid if guard.replies_to_caller else "",
+        reply_to=reply_to,
     )
     return Order(guard, args, kwargs, options, key, call, duplicates == "raise")
 
