@@ -97,10 +97,10 @@ def test_a_retry_proceeds_when_no_newer_call_exists(tasks, journal, item):
     assert notes_run(journal, item) == ["a", "a"]
 
 
-def wait_until_dropped(deployment, result, deliveries=1):
+def wait_until_dropped(deployment, result):
     def settled():
         events = deployment.journal.entries(task_id=result.id)
-        return sum(entry.event in ("revoked", "postrun") for entry in events) >= deliveries
+        return any(entry.event in ("revoked", "postrun") for entry in events)
 
     wait_until(settled, message=deployment.report)
     wait_until(lambda: result.state == "REVOKED")
@@ -175,8 +175,12 @@ def test_racing_processes_leave_one_pending_call(deployment, tasks, journal, not
     deployment.open(start)
     ids = {task_id for racer in journal.wait_for("called", count=3) for task_id in racer.ids}
 
-    pending = [task_id for task_id in ids if deployment.app.AsyncResult(task_id).state != "REVOKED"]
-    assert pending == [tasks.debounce_long.get_lock(start).task_id]
+    def pending():
+        return [each for each in ids if deployment.app.AsyncResult(each).state != "REVOKED"]
+
+    # A call that lost a race ends when the worker sees its message.
+    wait_until(lambda: len(pending()) <= 1, message=pending)
+    assert pending() == [tasks.debounce_long.get_lock(start).task_id]
     assert len(journal.entries("task_debounced")) == 89
     if note:
         assert len(journal.entries("published", task="debounce_long")) == 1
@@ -202,7 +206,6 @@ def test_replaced_messages_leave_the_workers_long_before_they_are_due(deploy, it
     # Each worker may keep the newest message that it has seen.
     wait_until(lambda: client.hlen("unacked") <= worker_count, message=deployment.report)
 
-    held = scheduled_ids(deployment)
-    assert results[-1].id in itertools.chain(*held)
+    assert results[-1].id in itertools.chain(*scheduled_ids(deployment))
     assert journal.entries("postrun") == []  # No child was troubled.
     assert {result.state for result in results[:-1]} == {"REVOKED"}

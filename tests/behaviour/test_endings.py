@@ -143,7 +143,7 @@ def test_a_requeued_message_keeps_the_key(deployment, tasks, journal, item):
     deployment.app.control.cancel_consumer(item, reply=True, limit=1, timeout=TIMEOUT)
 
     deployment.open(gate)
-    wait_until(lambda: deployment.redis.client.llen(item) or holder.ready())
+    wait_until(lambda: deployment.redis.client.llen(item))
 
     assert tasks.late_ack.delay(gate).id == holder.id
     deployment.consume(item)
