@@ -75,7 +75,7 @@ def test_a_cluster_reshard_loses_no_call_and_lets_no_duplicate_through(deploy, s
     holder = tasks.until_finished.delay(gate)
     deployment.journal.wait_for("start", task_id=holder.id)
     keys = [tasks.until_finished.lock_key(gate), tasks.in_turn.lock_key(busy)]
-    stored = {key.decode() for node in cluster.nodes for key in node.client.keys()}
+    stored = {key.decode() for node in cluster.nodes for key in node.client.scan_iter()}
     assert keys[0] in stored
 
     with (
