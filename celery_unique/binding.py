@@ -13,7 +13,7 @@ from celery import Task
 from kombu.utils.imports import symbol_by_name
 
 from celery_unique.runtime import Runtime
-from celery_unique.worker import handlers
+from celery_unique.worker import control, handlers  # noqa: F401 - `control` registers commands.
 
 _ENDING_HOOKS = ("on_success", "on_failure", "after_return")
 

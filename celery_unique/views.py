@@ -52,9 +52,25 @@ class Lock:
         return self.call.attempt
 
     @property
+    def others(self) -> list[str]:
+        """The ids of the key's other holders: runs beside this one, and calls behind it."""
+        record = self.record
+        calls = (
+            *(run.call for run in record.running if not run.closing),
+            record.owed,
+            record.waiting,
+        )
+        return [call.id for call in calls if call and call is not self.call]
+
+    @property
+    def began(self) -> int:
+        """`since`, in the record's microseconds."""
+        return self.run.started if self.run else self.call.stamp
+
+    @property
     def since(self) -> datetime:
         """When the run started, or else when the call was made."""
-        return _moment(self.run.started if self.run else self.call.stamp)
+        return _moment(self.began)
 
     @property
     def due(self) -> datetime:
@@ -62,10 +78,48 @@ class Lock:
         return _moment(self.call.until if self.state == "cooling down" else self.call.due)
 
 
-def view(prefix: str, key: str, record: Record, now: int, lease: int) -> Lock | None:
-    """Describe a current record, or return `None` if nothing holds its key."""
-    runs = [run for run in record.running if not run.closing]
-    run = max(runs, key=lambda run: run.lease > now) if runs else None
+def get(locks: Locks, prefix: str, key: str, lease: int) -> Lock | None:
+    record = locks.open(key, locks.store.get(key))
+    return _view(key, keys.scope_of(prefix, key) or "", record, locks.now(), lease)
+
+
+def scan(locks: Locks, prefix: str, lease: int) -> Iterator[Lock]:
+    """Stream every held key under the prefix."""
+    for key, raw in locks.store.scan(f"{prefix}:"):
+        scope = keys.scope_of(prefix, key)
+        if scope is None:
+            continue
+        try:
+            record = locks.open(key, raw)
+        except NewerFormatError as error:
+            logger.warning("Left out %s: %s", printable(key), error)
+            continue
+        if lock := _view(key, scope, record, locks.now(), lease):
+            yield lock
+
+
+def release(
+    locks: Locks, policy: Policy, lock: Lock, guard: Guard | None, keep_others: bool = False
+) -> bool:
+    """End the holds that `lock` shows, and no newer one. A queued message still runs."""
+    record = lock.record
+    shown = {lock.run.id if lock.run else lock.call.token}
+    if not keep_others:
+        shown.update(call.token for call in (record.waiting, record.owed, record.cooling) if call)
+        shown.update(run.id for run in record.running)
+    verdict = locks.apply(lock.key, policy, rules.release, shown, guess=record).verdict
+    if guard:
+        for run in verdict.dead:
+            outcomes.evicted(guard, lock.key, run)
+    return verdict.action is Action.DONE
+
+
+def _view(key: str, scope: str, record: Record, now: int, lease: int) -> Lock | None:
+    """Describe a record, or return `None` if nothing holds its key."""
+    record, run = rules.current(record, now), None
+    if record.running:
+        runs = (run for run in record.running if not run.closing)
+        run = max(runs, key=lambda run: run.lease > now, default=None)
     if run:
         call, state = run.call, "running" if now < run.lease else "lease lapsed"
     elif next_call := record.owed or record.waiting:
@@ -74,39 +128,7 @@ def view(prefix: str, key: str, record: Record, now: int, lease: int) -> Lock | 
         call, state = record.cooling, "cooling down"
     else:
         return None
-    task = call.task or keys.scope_of(prefix, key) or ""
-    return Lock(key, task, call.id, state, call, run, record)
-
-
-def get(locks: Locks, prefix: str, key: str, lease: int) -> Lock | None:
-    return view(prefix, key, locks.read(key), locks.now(), lease)
-
-
-def scan(locks: Locks, prefix: str, lease: int) -> Iterator[Lock]:
-    """Stream every held key under the prefix."""
-    for key, raw in locks.store.scan(f"{prefix}:"):
-        if keys.scope_of(prefix, key) is None:
-            continue
-        try:
-            record = locks.open(key, raw)
-        except NewerFormatError as error:
-            logger.warning("Left out %s: %s", printable(key), error)
-            continue
-        now = locks.now()
-        if lock := view(prefix, key, rules.current(record, now), now, lease):
-            yield lock
-
-
-def release(locks: Locks, policy: Policy, lock: Lock, guard: Guard | None) -> bool:
-    """End the holds that `lock` shows, and no newer one. A queued message still runs."""
-    record = lock.record
-    shown = {call.token for call in (record.waiting, record.owed, record.cooling) if call}
-    shown.update(run.id for run in record.running)
-    verdict = locks.apply(lock.key, policy, rules.release, shown, guess=record).verdict
-    if guard:
-        for run in verdict.dead:
-            outcomes.evicted(guard, lock.key, run)
-    return verdict.action is Action.DONE
+    return Lock(key, call.task or scope, call.id, state, call, run, record)
 
 
 def _pending_state(call: Call, now: int, lease: int) -> str:
