@@ -74,6 +74,13 @@ def _exchange(connection: Any, commands: bytes, count: int) -> list[Any]:
     return [connection.read_response() for _ in range(count)]
 
 
+def _get(connection: Any, key: bytes) -> bytes | None:
+    """Read one key with the least work, since this is most of a duplicate call."""
+    connection.send_packed_command((b"*2\r\n$3\r\nGET\r\n$%d\r\n%b\r\n" % (len(key), key),), False)
+    held: bytes | None = connection.read_response()
+    return held
+
+
 class RedisStore(Store):
     """One Redis server. `options` are those of a redis-py connection."""
 
@@ -89,7 +96,12 @@ class RedisStore(Store):
         return held
 
     def get(self, key: str) -> bytes | None:
-        return self.swap(key, None, None, 0)
+        try:
+            return self._connections.use(_get, key.encode())
+        except DRIVER_ERRORS as error:
+            if str(error).startswith("WRONGTYPE"):
+                return self.swap(key, None, None, 0)
+            self._fail(error)
 
     def swap_many(self, swaps: Sequence[Swap]) -> list[bytes | None]:
         held = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
+from redis.exceptions import ResponseError
 from redis.retry import Retry
 
 from celery_unique.errors import ConfigurationError
@@ -42,7 +43,14 @@ class ClusterStore(Store):
             return held
 
     def get(self, key: str) -> bytes | None:
-        return self.swap(key, None, None, 0)
+        with self._cluster() as cluster:
+            try:
+                held: bytes | None = cluster.get(key)
+            except ResponseError as error:
+                if not str(error).startswith("WRONGTYPE"):
+                    raise
+                return self.swap(key, None, None, 0)
+            return held
 
     def swap_many(self, swaps: Sequence[Swap]) -> list[bytes | None]:
         held = []

@@ -23,13 +23,19 @@ def test_a_swap_is_one_command_and_a_duplicate_writes_nothing(servers, connect, 
     server.client.config_resetstat()
     assert store.swap(key, None, b"held", 60) is None
     assert store.swap(key, None, b"other", 60) == b"held"
+    assert store.get(key) == b"held"
     counts = server.command_counts()
-    assert counts == {"config|resetstat": 1, "eval": 2, "get": 2, "set": 1}
+    assert counts == {"config|resetstat": 1, "eval": 2, "get": 3, "set": 1}
 
 
-def test_a_key_of_the_wrong_type_can_be_replaced(servers, connect, key):
-    store = connect("redis")
-    servers("redis").client.lpush(key, "item")
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_a_key_of_the_wrong_type_can_be_replaced(servers, connect, kind, key):
+    store = connect(kind)
+    store.swap(key, None, b"held", 60)
+    clients = [node.client for node in getattr(servers(kind), "nodes", [servers(kind)])]
+    [owner] = [client for client in clients if client.keys(key)]
+    owner.delete(key)
+    owner.lpush(key, "item")
     unreadable = store.swap(key, None, b"held", 60)
     assert isinstance(unreadable, bytes)
     assert store.get(key) == unreadable
