@@ -20,12 +20,13 @@ def shared_deployment(deploy_for_module, tmp_path_factory):
 
 @pytest.fixture
 def since_last_asked(deployment):
-    """Return a function for the store commands, and the writes, since it was last called."""
+    """Return a function for the round trips, and the writes, since it was last called."""
 
     def take():
         counts = deployment.store.command_counts()
         deployment.store.client.config_resetstat()
-        return counts.get("eval", 0), counts.get("set", 0) + counts.get("del", 0)
+        # A read is one GET, and a swap's script makes one.
+        return counts.get("get", 0), counts.get("set", 0) + counts.get("del", 0)
 
     take()
     return take
