@@ -61,7 +61,8 @@ def shut_out(record: Record, now: int, policy: Policy, call: Call) -> Record:
     """A dropped call's copies must be dropped too, even if the newer call comes to nothing."""
     if record.floor and call.rank < record.floor:
         return record
-    return raise_floor(record, now, policy, call._replace(stamp=call.stamp + 1, token=""))
+    newer = next(c for c in (record.waiting, record.owed) if c and call.rank < c.rank)
+    return raise_floor(record, now, policy, newer)
 
 
 def overtake(

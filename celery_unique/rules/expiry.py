@@ -12,16 +12,13 @@ def current(record: Record, now: int) -> Record:
     """Drop the holds that have run out. Every other rule is given a current record."""
     if record is EMPTY:
         return record
-    waiting, running, owed, cooling = record[:4]
-    holds = (
-        _unless_over(waiting, now),
-        tuple(run for run in running if _keeps_slot(run, now)) if running else (),
-        _unless_over(owed, now),
-        cooling if cooling and now < cooling.until else None,
-    )
-    if record.ended and now >= record.remember:
-        record = record._replace(ended=())
-    return record if holds == record[:4] else Record(*holds, *record[4:])
+    waiting, owed = _unless_over(record.waiting, now), _unless_over(record.owed, now)
+    running = record.running and tuple(run for run in record.running if _keeps_slot(run, now))
+    cooling = record.cooling if record.cooling and now < record.cooling.until else None
+    ended = record.ended if now < record.remember else ()
+    if (waiting, running, owed, cooling, ended) == record[:5]:
+        return record
+    return Record(waiting, running, owed, cooling, ended, *record[5:])
 
 
 def lifetime(record: Record, now: int, policy: Policy) -> int:
