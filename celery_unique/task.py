@@ -92,7 +92,11 @@ class UniqueTask(_Task[P, R_co]):
     @cached_property
     def unique_guard(self) -> Guard:
         _ = self.app  # Binds the class, if nothing has yet.
-        publish: Any = super().apply_async
+
+        def publish(*args: Any, **options: Any) -> Any:
+            # Looked up each time, since Sentry and test doubles replace it.
+            return super(UniqueTask, self).apply_async(*args, **options)
+
         return Guard(self, self._unique_options, publish)
 
     def apply_async(
