@@ -155,6 +155,23 @@ def test_older_messages_never_run_on_a_worker_that_missed_their_revocation(deplo
     assert notes_run(deployment.journal, item) == ["last"]
 
 
+def test_only_the_last_call_runs_after_every_worker_restarts(deploy, item):
+    deployment = deploy("tests.behaviour.tasks")
+    worker, journal = deployment.start_worker(), deployment.journal
+    *replaced, last = (
+        deployment.tasks.debounce.apply_async((item, note), countdown=countdown)
+        for note, countdown in [("a", 5), ("b", 5), ("c", 4)]
+    )
+    journal.wait_for("received", task_id=last.id)
+
+    worker.restart()
+
+    assert last.get(TIMEOUT) == "c"
+    wait_until(lambda: not deployment.redis.client.exists("celery", "unacked"))
+    assert [result.state for result in replaced] == ["REVOKED"] * 2
+    assert notes_run(journal, item) == ["c"]
+
+
 RACER = """
 import sys
 from tests.support.app import record, wait_at

@@ -121,6 +121,18 @@ def test_a_message_that_the_worker_discards_frees_the_key(deployment, journal, i
     assert journal.entries("start", task_id=result.id) == []
 
 
+def test_a_countdown_revoked_by_id_frees_the_key_long_before_it_is_due(deploy, item):
+    deployment = deploy("tests.behaviour.tasks", unique_lease=1)
+    deployment.start_worker(concurrency=1)
+    task = deployment.tasks.finished
+    result = task.apply_async((item,), countdown=3000)
+    deployment.journal.wait_for("received", task_id=result.id)
+
+    deployment.app.control.revoke(result.id)
+
+    wait_until(lambda: not task.delay(item).duplicate, interval=0.1)
+
+
 def test_an_expired_message_never_runs_and_spares_the_next_holder(deployment, tasks, journal, item):
     expired = tasks.finished.apply_async((item,), queue=item, expires=0.1)
     wait_until(lambda: tasks.finished.get_lock(item) is None)

@@ -161,6 +161,13 @@ def test_a_subclass_inherits_options_and_the_decorator_overrides_them(define):
         ("unique_context", 7),
         ("unique_prefix", 7),
         ("unique_backend_options", "ssl"),
+        ("unique_backend", 7),
+        ("unique_context", "no.such.function"),
+        ("unique_prefix", "two words"),
+        # A near miss, and a task's option.
+        ("unique_leese", 30),
+        ("unique_backend_url", "memory://"),
+        ("unique_until", "processing"),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(new_app, define, server, name, value):
