@@ -19,10 +19,10 @@ USES_DJANGO = bool(os.environ.get("PAGE_USES_DJANGO"))
 
 
 class PageApp(Celery):
-    def gen_task_name(self, name, module):
-        name = super().gen_task_name(name, module)
-        self.tasks.pop(name, None)  # Celery would ignore a second definition.
-        return name
+    def _task_from_fun(self, fun, name=None, **options):
+        name = name or self.gen_task_name(fun.__name__, fun.__module__)
+        self._tasks.pop(name, None)  # Celery would ignore a second definition.
+        return super()._task_from_fun(fun, name, **options)
 
 
 app = PageApp("page")

@@ -1,0 +1,5 @@
+"""Given to a worker as `--include`."""
+
+from tests.frameworks.apps.instrumented import instrument
+
+instrument()
