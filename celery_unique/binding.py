@@ -32,6 +32,12 @@ def fit(cls: Any, ours: type, app: Any) -> None:
         import_module("celery_unique.contrib.django")
 
 
+def leave_plain(cls: Any, ours: Any) -> None:
+    """For Celery's own tasks, which get our class when it is the app's `task_cls`."""
+    for name in ("apply_async", "start_strategy"):
+        setattr(cls, name, getattr(super(ours, cls), name))
+
+
 def _overrides(cls: type, name: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__ if base not in Task.__mro__)
 
@@ -51,7 +57,7 @@ def _surround(cls: Any, name: str, outer: Callable[..., Any]) -> None:
 def _warn_of_dropped_base(cls: type, ours: type, app: Any) -> None:
     # Celery derives `app.Task` from `task_cls`, unless the user assigned a class to it.
     configured = symbol_by_name(app.task_cls)
-    derived = app.Task.__bases__ == (configured,) and app.Task.__name__ == configured.__name__
+    derived = app.Task.__bases__ == (configured,) and app.Task.__name__ == "Task"
     dropped = [
         base
         for base in app.Task.__mro__[derived:]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
-from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 
 from celery import Task
@@ -31,7 +30,8 @@ if TYPE_CHECKING:
 else:
 
     class _Task(Task):
-        __class_getitem__ = classmethod(GenericAlias)
+        def __class_getitem__(cls, _):
+            return cls  # Celery's `base=` takes no generic alias.
 
 
 class UniqueTask(_Task[P, R_co]):
@@ -82,8 +82,10 @@ class UniqueTask(_Task[P, R_co]):
     def bind(cls, app: Any) -> Any:
         # Not `on_bound`, which subclasses override without calling `super`.
         super().bind(app)
-        if cls.run is not Task.run:
-            name = str(cls.name or cls.__name__)
+        name = str(cls.name or cls.__name__)
+        if name.startswith("celery."):
+            binding.leave_plain(cls, UniqueTask)
+        elif cls.run is not Task.run:
             cls._unique_options = read_options(cls, UniqueTask, name)
             Runtime.of(app).join_scope(name, cls._unique_options)
             binding.fit(cls, UniqueTask, app)
