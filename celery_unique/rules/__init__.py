@@ -3,7 +3,7 @@
 A rule that changes nothing returns the record that it was given, so nothing is written.
 """
 
-from celery_unique.rules.calling import call, release, resend, withdraw
+from celery_unique.rules.calling import call, next_look, release, resend, withdraw
 from celery_unique.rules.debouncing import replace
 from celery_unique.rules.expiry import current, lifetime
 from celery_unique.rules.running import Ending, end, renew, start
@@ -19,6 +19,7 @@ __all__ = [
     "current",
     "end",
     "lifetime",
+    "next_look",
     "release",
     "renew",
     "replace",

@@ -24,7 +24,7 @@ def call(record: Record, now: int, policy: Policy, new: Call, follows: str = "")
     # Only a call that relies on a pending message, or whose burst waits for one, looks for it.
     for entry in (record.waiting, record.owed):
         relied_on = entry is record.owed or entry is verdict.holder
-        if entry and relied_on and now >= _next_look(entry, policy):
+        if entry and relied_on and now >= next_look(entry, policy):
             looked = entry._replace(looked=now)
             return pending.rewrite(record, entry, looked), verdict._replace(overdue=looked)
     return record, verdict
@@ -94,5 +94,6 @@ def _wait(entry: Call, policy: Policy) -> int:
     return policy.lease << min(entry.resent, MAX_DOUBLINGS)
 
 
-def _next_look(entry: Call, policy: Policy) -> int:
+def next_look(entry: Call, policy: Policy) -> int:
+    """When a pending call's message is next worth looking for."""
     return max(entry.wake + _wait(entry, policy), entry.looked + policy.lease)

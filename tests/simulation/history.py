@@ -34,6 +34,8 @@ def play(seed, trace=None):
     record = world.record
     wake = max([world.now, *(call.wake for call in (record.waiting, record.owed) if call)])
     world.now = wake + (LEASE << referee.resends) + BLUR
+    if record.waiting and 0 <= record.waiting.until + BLUR - world.now < 2 * BLUR:
+        world.now += 2 * BLUR  # A call skipped just as a lost holder runs out is lost with it.
     probe = len(referee.jobs)
     world.spawn(actors.caller())
     world.run()

@@ -35,7 +35,7 @@ MUTATIONS = {
         "calling.admit", "if record.cooling and", "if False and", "two holders",
     ),
     "a lost message is never looked for": (
-        "calling.call", "now >= _next_look(entry, policy)", "False", "mute",
+        "calling.call", "now >= next_look(entry, policy)", "False", "mute",
     ),
     "a revoked call is not forbidden": (
         "calling.withdraw", "if forbid:", "if False:", "revoked",
