@@ -52,6 +52,10 @@ def _on_put_off(
     _say(logging.INFO, template, sender.name, task_id, round(countdown, 3), key, reason)
 
 
+def _on_dropped(sender: Any, key: str, task_id: str, reason: str, **_: Any) -> None:
+    _say(logging.INFO, "%s[%s] dropped on %s: %s", sender.name, task_id, key, reason)
+
+
 def _on_recovered(sender: Any, key: str, task_id: str, reason: str, **_: Any) -> None:
     _say(logging.WARNING, "%s[%s] recovered on %s: %s", sender.name, task_id, key, reason)
 
@@ -63,7 +67,7 @@ def _on_lost(sender: Any, key: str, task_id: str, **_: Any) -> None:
 
 def _on_store_failed(sender: Any, error: Exception, first: bool, **_: Any) -> None:
     if first:
-        _say(logging.ERROR, "The lock store %s is unavailable: %s", sender, error)
+        _say(logging.ERROR, "The lock store failed: %s", error)
 
 
 def _on_store_recovered(sender: Any, **_: Any) -> None:
@@ -73,6 +77,7 @@ def _on_store_recovered(sender: Any, **_: Any) -> None:
 signals.task_skipped.connect(_on_skipped, weak=False)
 signals.task_debounced.connect(_on_debounced, weak=False)
 signals.task_put_off.connect(_on_put_off, weak=False)
+signals.message_dropped.connect(_on_dropped, weak=False)
 signals.lock_recovered.connect(_on_recovered, weak=False)
 signals.lock_lost.connect(_on_lost, weak=False)
 signals.store_failed.connect(_on_store_failed, weak=False)

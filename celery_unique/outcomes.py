@@ -61,6 +61,7 @@ def replaced(guard: Guard, key: str, old: Call, new: Call) -> None:
 def superseded(guard: Guard, key: str, call: Call, record: Record) -> bool:
     """A worker drops an outdated message. Return false if its task id now names a newer call."""
     held = [c for c in (record.waiting, record.owed, *(r.call for r in record.running)) if c]
+    dropped(guard, key, call, "a newer call replaced it")
     if call.flags & (UNSEEN | FOREIGN):  # No caller saw this happen.
         successor = held[0].id if held else None
         signals.task_debounced.send(guard.task, key=key, task_id=call.id, successor_id=successor)
@@ -68,6 +69,10 @@ def superseded(guard: Guard, key: str, call: Call, record: Record) -> bool:
         return False
     settle(guard, call, "debounced: replaced by a newer call")
     return True
+
+
+def dropped(guard: Guard, key: str, call: Call, reason: str) -> None:
+    signals.message_dropped.send(guard.task, key=key, task_id=call.id, reason=reason)
 
 
 def evicted(guard: Guard, key: str, run: Run, survivor: Call | None = None) -> None:

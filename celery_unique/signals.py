@@ -18,6 +18,9 @@ task_debounced = Signal(name="task_debounced")
 #: A message went back to its queue for `countdown` seconds, for a `reason`.
 task_put_off = Signal(name="task_put_off")
 
+#: A worker discarded an outdated message or a spare copy, for a `reason`.
+message_dropped = Signal(name="message_dropped")
+
 #: A run began, `waited` seconds after it was due.
 run_started = Signal(name="run_started")
 

@@ -46,7 +46,8 @@ def default_store(app: Celery[Any], options: Mapping[str, Any] | None = None) ->
             why = f"the {scheme}:// result backend is not shared between hosts"
         raise ConfigurationError(
             f"Unique tasks need a store that every caller and worker shares, but the broker is not "
-            f"Redis and {why}. Set unique_backend, for example to 'redis://localhost:6379/0'."
+            f"Redis and {why}. Set unique_backend (CELERY_UNIQUE_BACKEND in Django's settings), "
+            "for example to 'redis://localhost:6379/0'."
         )
     return open_store(url, derived | checked_options(options))
 

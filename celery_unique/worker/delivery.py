@@ -130,7 +130,8 @@ class Delivery:
     def _drop_if_needless(self, verdict: Verdict) -> None:
         guard, call, holder = self.guard, self.call, verdict.holder
         if verdict.action is Action.STALE:
-            raise Ignore("a copy of a call that has ended")
+            outcomes.dropped(guard, self.key, call, "its call has already ended")
+            raise Ignore
         if verdict.action is Action.SKIP and holder:
             request = self.request
             outcomes.skipped(guard, self.key, call, holder, request.args, request.kwargs)
