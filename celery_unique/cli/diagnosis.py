@@ -9,7 +9,7 @@ from celery_unique.cli.catalog import Catalog, Found
 from celery_unique.cli.output import age, when
 from celery_unique.cli.survey import Survey
 from celery_unique.record import SECOND, Run
-from celery_unique.rules.calling import _next_look as next_look
+from celery_unique.rules import next_look
 from celery_unique.views import Lock
 
 RUN_NOW = 'To run it sooner, call it with duplicates="wait".'

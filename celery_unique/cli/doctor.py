@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from celery_unique.stores import Store
 from celery_unique.worker.control import probe_key
 
 RACERS, ROUNDS = 8, 5
+ONE_HOST = re.compile(r"memory:|file:|db\+sqlite")
 SHARE = "Give every caller and worker the same unique_backend or unique_via, on a shared server."
 
 
@@ -75,6 +77,8 @@ def _examine(catalog: Catalog, survey: Survey) -> Iterator[Finding]:
     stores = {locks.store: names for locks, names in catalog.stores().items()}
     try:
         for store in stores:
+            if ONE_HOST.match(str(store)) and survey.driver not in ("memory", "filesystem"):
+                yield Finding("warn", "sharing", f"Other hosts cannot reach {store}.", SHARE)
             try:
                 yield from _store(store, key, settings.lease)
                 mark = os.urandom(8).hex().encode()

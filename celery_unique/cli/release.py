@@ -59,8 +59,8 @@ def command(targets: tuple[str, ...], orphans: bool, dry_run: bool, **given: Any
 
     def released() -> Iterator[Lock]:
         nonlocal count
-        for found, orphan in _diagnosed(catalog, chosen, given["timeout"], orphans):
-            if found.lock and (dry_run or _release(catalog, found, orphan, orphans)):
+        for found, verdict in _diagnosed(catalog, chosen, given["timeout"], orphans):
+            if found.lock and (dry_run or _release(catalog, found, verdict, orphans)):
                 count += 1
                 yield found.lock
 
@@ -86,27 +86,29 @@ def _confirm(shown: list[Found]) -> None:
 
 def _diagnosed(
     catalog: Catalog, chosen: Iterable[Found], timeout: float, only_orphans: bool
-) -> Iterator[tuple[Found, bool]]:
-    """Pair each key with whether its holder is an orphan."""
+) -> Iterator[tuple[Found, str]]:
+    """Pair each key with its verdict."""
     chosen = iter(chosen)
     while batch := list(islice(chosen, BATCH)):
         survey = Survey(catalog.app, timeout)
         if any(f.lock and f.lock.state not in ("running", "cooling down") for f in batch):
             survey.look_for(batch)
         for found in batch:
-            orphan = diagnose(catalog, survey, found).verdict == "orphaned"
-            if orphan or not only_orphans:
-                yield found, orphan
+            verdict = diagnose(catalog, survey, found).verdict
+            if verdict == "orphaned" or not only_orphans:
+                yield found, verdict
         for what in survey.unchecked if only_orphans else ():
             output.say(f"Not checked: {what}.", err=True)
 
 
-def _release(catalog: Catalog, found: Found, orphan: bool, keep_others: bool) -> bool:
+def _release(catalog: Catalog, found: Found, verdict: str, keep_others: bool) -> bool:
     lock, guard, settings = found.lock, found.guard, catalog.settings
     assert lock
     policy = guard.policy if guard else Policy(lease=settings.lease, retention=settings.retention)
+    if verdict == "unrenewed":
+        guard = None  # The run is alive, so its result is not ours to settle.
     released = views.release(found.locks, policy, lock, guard, keep_others)
-    if released and orphan and guard and not lock.run:
+    if released and verdict == "orphaned" and guard and not lock.run:
         error = HolderLostError("The call's message was gone, so its key was released.")
         results.settle(guard, lock.call, error, announce=True)
     return released

@@ -53,16 +53,17 @@ def unique_messages(state: Any) -> dict[str, list[str]]:
 def unique_probe(state: Any, token: str) -> dict[str, Any]:
     """This worker's clock, and what each task finds where the doctor has left its mark."""
     now, tasks = time.time(), {}
-    marks: dict[Any, str] = {}
+    seen: dict[Any, dict[str, str]] = {}  # A dead store is waited for only once.
     for name, guard in guards_of(state.app).items():
+        store = None
         try:
             store, prefix = guard.locks.store, guard.settings.prefix
-            if store not in marks:
-                marks[store] = ""  # A dead store is waited for only once.
-                marks[store] = (store.get(probe_key(prefix, token)) or b"").hex()
-            tasks[name] = {"store": str(store), "prefix": prefix, "mark": marks[store]}
+            if store not in seen:
+                mark = store.get(probe_key(prefix, token)) or b""
+                seen[store] = {"store": str(store), "prefix": prefix, "mark": mark.hex()}
         except UniqueError as error:
-            tasks[name] = {"problem": str(error)}
+            seen[store] = {"problem": str(error)}
+        tasks[name] = seen[store]
     return {"time": now, "tasks": tasks}
 
 
