@@ -10,6 +10,7 @@ from django.db import transaction
 from django.test import TestCase, override_settings
 
 from celery_unique import ConfigurationError, UniqueTask
+from tests.support.store_servers import Sentinel
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -147,6 +148,21 @@ def test_settings_are_read_under_the_namespace_and_from_strings(redis_server):
         assert redis_server.client.ttl(key) > 800_000
         assert "from-settings" in [client["name"] for client in redis_server.client.client_list()]
         assert "acme" in sync.get_lock(7).id
+
+
+def test_the_store_can_be_a_list_of_sentinels_as_the_broker_can(tmp_path):
+    with (
+        Sentinel(tmp_path) as sentinel,
+        override_settings(
+            CELERY_UNIQUE_BACKEND=sentinel.url.split(";"),
+            CELERY_UNIQUE_BACKEND_OPTIONS=sentinel.options,
+        ),
+    ):
+        sync = configured_task()
+        results = [sync.apply_async([7], queue="django-settings") for _ in range(2)]
+
+        assert [result.duplicate for result in results] == [False, True]
+        assert sentinel.master.client.info("keyspace")["db1"]["keys"] == 1
 
 
 def test_an_empty_environment_variable_means_the_default():

@@ -14,7 +14,8 @@ every_class = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def shared_deployment(deploy_for_module):
-    deployment = deploy_for_module("tests.frameworks.apps.task_classes")
+    with pytest.warns(UserWarning, match="leaves out"):  # The other bases are not its `task_cls`.
+        deployment = deploy_for_module("tests.frameworks.apps.task_classes")
     deployment.start_worker()
     return deployment
 
@@ -126,11 +127,10 @@ def test_a_class_derived_from_the_apps_own_works_as_in_older_flask_recipes(uniqu
 
 
 def test_celerys_own_tasks_stay_plain_under_an_app_wide_class(unique_tasks):
-    class PerTenant(UniqueTask):
+    class Debounced(UniqueTask):
         debounce_for = 30
-        debounce_id = "tenant"
 
-    app = Celery(task_cls=PerTenant)
+    app = Celery(task_cls=Debounced)
     results = [app.tasks["celery.accumulate"].delay(1) for _ in range(2)]
     unique_tasks.run_due()
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta, timezone
+from heapq import heappop, heappush
 from importlib import import_module
+from itertools import count
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -36,6 +38,7 @@ MAX_AT_ONE_MOMENT = 10_000
 
 class _Queued(NamedTuple):
     due: int
+    number: int  # Keeps messages that are due together in the order sent.
     app: Any
     message: Any
     body: Any
@@ -57,7 +60,8 @@ class UniqueTasks:
         #: Each start of a body, retries included.
         self.ran: list[Signature[Any]] = []
         self._locks = StillLocks(int(time.time()) * SECOND)
-        self._queue: list[_Queued] = []
+        self._queue: list[_Queued] = []  # A heap.
+        self._numbers = count()
         self._leases: list[int] = []  # Those of the open `hold`s.
         self._current: _Queued | None = None
         self._failure: BaseException | None = None
@@ -86,13 +90,11 @@ class UniqueTasks:
     def run_due(self, *, throw: bool = True) -> None:
         """Run what is due now. With `throw`, a task's final failure is raised here."""
         for _ in range(MAX_AT_ONE_MOMENT + len(self._queue)):
-            first = min(self._queue, key=lambda queued: queued.due, default=None)
-            if first is None or first.due > self._locks.time:
+            if not self._queue or self._queue[0].due > self._locks.time:
                 return
-            self._queue.remove(first)
-            self._current, self._failure = first, None
+            self._current, self._failure = heappop(self._queue), None
             try:
-                self._deliver(first)
+                self._deliver(self._current)
             finally:
                 self._current = None
             if throw and self._failure:
@@ -106,7 +108,7 @@ class UniqueTasks:
         self.run_due(throw=throw)
         while locks.time < end:
             renewals = (locks.time + lease // RENEWALS_PER_LEASE for lease in self._leases)
-            locks.time = min([end, *renewals, *(queued.due for queued in self._queue)])
+            locks.time = min([end, *renewals, *(queued.due for queued in self._queue[:1])])
             locks.by_hand.tick()
             self.run_due(throw=throw)
 
@@ -143,8 +145,10 @@ class UniqueTasks:
             body, headers, *_ = strategy.proto1_to_proto2(message, body)
         eta = headers.get("eta")
         due = round(datetime.fromisoformat(eta).timestamp() * SECOND) if eta else 0
-        queued = _Queued(max(due, self._locks.time), app, message, body, headers)
-        self._queue.append(queued)
+        queued = _Queued(
+            max(due, self._locks.time), next(self._numbers), app, message, body, headers
+        )
+        heappush(self._queue, queued)
         current = self._current
         if not current or any(current.headers[n] != headers[n] for n in ("id", "task")):
             self.sent.append(queued.call)
@@ -162,7 +166,7 @@ class UniqueTasks:
 
         def on_reject(logger: Any, errors: Any, requeue: bool) -> None:
             if requeue:
-                self._queue.append(queued._replace(due=self._locks.time))
+                heappush(self._queue, queued._replace(number=next(self._numbers)))
 
         unique = isinstance(task, UniqueTask)
         request = (UniqueRequest if unique else Request)(
