@@ -168,7 +168,7 @@ class UniqueTasks:
             if requeue:
                 heappush(self._queue, queued._replace(number=next(self._numbers)))
 
-        unique = isinstance(task, UniqueTask)
+        unique = hasattr(task, "_unique_options")  # Celery's own tasks are left plain.
         request = (UniqueRequest if unique else Request)(
             queued.message,
             on_reject=on_reject,
