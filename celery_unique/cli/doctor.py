@@ -94,7 +94,7 @@ def _examine(catalog: Catalog, survey: Survey) -> Iterator[Finding]:
                 store.swap(key, mark, None, 0)
     for what in survey.unchecked:
         fix = "Run this again with the broker and the workers up, or with a longer --timeout."
-        yield Finding("warn", "workers", f"Not checked: {what}.", fix)
+        yield Finding("warn", "workers", f"Could not check {what}.", fix)
     for worker, reply in sorted(replies.items()):
         yield _clock(worker, reply["time"], asked, reply["arrived"], settings.lease)
         for store, mark in marks.items():

@@ -98,7 +98,7 @@ def _diagnosed(
             if verdict == "orphaned" or not only_orphans:
                 yield found, verdict
         for what in survey.unchecked if only_orphans else ():
-            output.say(f"Not checked: {what}.", err=True)
+            output.say(f"Could not check {what}.", err=True)
 
 
 def _release(catalog: Catalog, found: Found, verdict: str, keep_others: bool) -> bool:

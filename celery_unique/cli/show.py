@@ -40,7 +40,7 @@ def command(target: str, timeout: float, as_json: bool, **call: Any) -> None:
     if verdict == "orphaned" and result in (states.SUCCESS, states.FAILURE):
         advice += " It has a result, so its worker may use another store: run `unique doctor`."
     if found.arguments and catalog.settings.context and call["context"] is None:
-        survey.unchecked["other values of unique_context: give one with --context"] = None
+        survey.unchecked["other values of unique_context (give one with --context)"] = None
     ignored = _ignored_arguments(found)
     facts = {
         "key": found.key,

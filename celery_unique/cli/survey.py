@@ -42,23 +42,21 @@ class Survey:
         def collect(message: dict[str, Any]) -> None:
             for worker, reply in message.items():
                 if "error" in reply:
-                    self.unchecked[f"{worker}: it lacks celery_unique, or failed; see its log"] = (
-                        None
-                    )
+                    self.unchecked[f"{worker} (it failed; see its log)"] = None
                 else:
                     replies[worker] = reply | {"arrived": time.time()}
 
         with self.checking("the workers"), self.app.connection_for_write() as broker:
             fanout = "fanout" in broker.transport.implements.exchange_type
             if not fanout or not self.app.conf.worker_enable_remote_control:
-                self.unchecked["the workers: this app has no remote control"] = None
+                self.unchecked["the workers (this app has no remote control)"] = None
                 return {}
             broker.ensure_connection(max_retries=1, interval_start=0)
             how = {"connection": broker, "timeout": self.timeout, "callback": collect}
             self.app.control.broadcast(command, arguments, reply=True, **how)
             self.asked = True
             if not replies:
-                self.unchecked[f"the workers: none answered in {self.timeout:g}s"] = None
+                self.unchecked[f"the workers (none answered in {self.timeout:g}s)"] = None
         return replies
 
     def queue(self, found: Found) -> Any:
@@ -90,7 +88,7 @@ class Survey:
         try:
             yield
         except Exception as error:  # Its text may hold a password.
-            self.unchecked[f"{what}: {type(error).__name__}"] = None
+            self.unchecked[f"{what} ({type(error).__name__})"] = None
 
     @cached_property
     def _unacknowledged(self) -> set[str]:

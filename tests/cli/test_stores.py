@@ -80,7 +80,7 @@ def test_show_answers_with_the_broker_and_the_result_backend_down(deploy, tmp_pa
     deployment.redis.kill()
     facts = shown(deployment, "unknown", deployment.tasks.report, 1, answered=False)
     assert facts["task_id"] == result.id
-    assert [what.split(":")[0] for what in facts["unchecked"]] == [
+    assert [what.split(" (")[0] for what in facts["unchecked"]] == [
         "the workers",
         "the result backend",
     ]

@@ -11,7 +11,7 @@ from tests.cli.running import BRIEFLY, SHOP, eventually, refusal, shown, unique,
 from tests.support.processes import wait_until
 from tests.support.rabbitmq_server import rabbitmq_server
 
-SILENCE = ["the workers: none answered in 0.2s"]
+SILENCE = ["the workers (none answered in 0.2s)"]
 
 
 @pytest.fixture(scope="module")

@@ -170,7 +170,7 @@ def test_show_says_that_no_worker_answered(deployment, tasks):
     tomorrow = datetime.now(timezone.utc) + timedelta(days=1)
     tasks.report.apply_async((1,), eta=tomorrow)
     facts = shown(deployment, "no consumer", tasks.report, 1, answered=False)
-    assert facts["unchecked"] == ["the workers: none answered in 0.2s"]
+    assert facts["unchecked"] == ["the workers (none answered in 0.2s)"]
     assert f"{tomorrow:%Y-%m-%d %H:%M:%S}" in facts["summary"]
 
 

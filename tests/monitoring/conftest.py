@@ -14,7 +14,7 @@ class Flaky(MemoryStore):
 
     def swap(self, *swap):
         if self.down:
-            raise StoreError("it is down")
+            raise StoreError("flaky is down")
         return super().swap(*swap)
 
     def __str__(self):

@@ -76,7 +76,7 @@ def test_an_outage_is_logged_once_at_each_end(caller, heard, lines):
     assert heard.count("store_failed") == 5
     caller.store.down = False
     wait_until(lambda: caller.unique.delay("after") and "store_recovered" in heard)
-    assert [level for level, _ in lines("The lock store flaky")] == ["ERROR", "WARNING"]
+    assert [level for level, _ in lines("flaky")] == ["ERROR", "WARNING"]
 
 
 def test_a_task_id_cannot_forge_a_log_line(caller, lines):
