@@ -48,7 +48,10 @@ def _surround(cls: Any, name: str, outer: Callable[..., Any]) -> None:
 
     @wraps(getattr(cls, name))
     def method(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inner = own.__get__(task, cls) if own else getattr(super(cls, task), name)
+        if own is None:
+            inner = getattr(super(cls, task), name)
+        else:
+            inner = own.__get__(task, cls) if hasattr(own, "__get__") else own
         return outer(task, inner, *args, **kwargs)
 
     setattr(cls, name, method)

@@ -39,6 +39,10 @@ def digest(text: str, length: int = 22) -> str:
     return urlsafe_b64encode(sha256(text.encode()).digest())[:length].decode()
 
 
+def holds_set(value: Any) -> bool:
+    return f'{_dumps(_TAG)}:["set",' in canonical(value)
+
+
 def is_model(value: Any) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(value, pydantic.BaseModel)

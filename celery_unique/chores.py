@@ -29,7 +29,7 @@ class Chores:
 
     def add(self, chore: Chore) -> None:
         with self._lock:
-            self._chores[chore] = None
+            self._chores[chore] = False
             if not self._running:
                 threading.Thread(target=self._run, name="celery_unique", daemon=True).start()
                 self._running = True
@@ -39,7 +39,7 @@ class Chores:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._chores: dict[Chore, None] = {}
+        self._chores: dict[Chore, bool] = {}
         self._running = False
 
     def _run(self) -> None:
@@ -50,13 +50,16 @@ class Chores:
                     self._running = False
                     return
             for chore in self._chores.copy():
+                # Taken out first, so that one which is added again meanwhile stays.
+                done = self._chores.pop(chore, True)
                 try:
-                    if chore():
-                        self.discard(chore)
+                    done = done or chore()
                 except StoreError:
                     pass  # The outage has been reported, and the next tick tries again.
                 except Exception:
                     logger.exception("Could not update a lock; trying again")
+                if not done:
+                    self._chores[chore] = False
 
 
 def _forget_parents_chores() -> None:

@@ -17,7 +17,11 @@ class StoreError(UniqueError):
     """The store cannot serve for now. A write that raised this may still have landed."""
 
 
-class NewerFormatError(StoreError):
+class NotWrittenError(StoreError):
+    """The store was not asked to write, so nothing has landed."""
+
+
+class NewerFormatError(NotWrittenError):
     """A later release wrote this key's record, so this one must leave it alone."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,10 @@ class Guard:
         """Whether a result reaches only the client that published the call."""
         return isinstance(self.task.backend, RPCBackend)
 
+    def now(self) -> int:
+        """The time, which is known even where the store cannot be opened."""
+        return Runtime.stand_in.now() if Runtime.stand_in else time.time_ns() // 1000
+
     def context(self) -> Any:
         return self.settings.context() if self.settings.context else None
 
@@ -66,7 +71,8 @@ class Guard:
             values = [chosen] if identity.chosen else self.all_arguments(args, kwargs)
             key = keys.make_key(self.settings.prefix, scope or self.scope, values, context)
         except NoStableForm as problem:
-            source = "an argument" if context is None else "an argument, or unique_context,"
+            source = f"the value of {identity.option}" if identity.function else "an argument"
+            source += "" if context is None else ", or unique_context,"
             raise UnstableKeyError(
                 f"{self.task.name}: {source} {problem}; pass a plain id instead, "
                 f"or set {identity.option} to the arguments that identify the call."
@@ -86,8 +92,9 @@ class Guard:
         try:
             return self.options.identity.bind(args, kwargs)
         except TypeError:
-            internals.check_arguments(self.task, args, kwargs)
-            raise
+            if not (self.task.typing and internals.check_arguments(self.task, args, kwargs)):
+                raise
+            return self.options.identity.bind_keywords(kwargs)
 
     @cached_property
     def _locks(self) -> Locks:

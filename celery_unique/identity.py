@@ -12,7 +12,7 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
-from celery_unique.canonical import SCALARS, NoStableForm, canonical, is_model
+from celery_unique.canonical import SCALARS, NoStableForm, canonical, holds_set, is_model
 from celery_unique.errors import ConfigurationError
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -38,7 +38,7 @@ class Identity:
         #: The user's choice: a function, or parameter names. Neither means all the arguments.
         self.function: Callable[..., Any] | None = chosen if callable(chosen) else None
         self.names: tuple[str, ...] | None = None
-        where = f"{task_name}: {option}"
+        self._where = where = f"{task_name}: {option}"
         if self.function:
             self._plan_function(where, signature_of(self.function))
         elif chosen is not None:
@@ -52,6 +52,16 @@ class Identity:
             if not self._required or self._required[-1] in given:
                 return given  # The usual call, at a tenth of the cost of `Signature.bind`.
         return self._signature.bind(*args, **kwargs).arguments
+
+    def bind_keywords(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """For a body whose decorator supplies arguments, so that positions say nothing."""
+        needed = self._keywords if self.function else self.names
+        if needed is None or not kwargs.keys() >= {*needed}:
+            raise ConfigurationError(
+                f"{self._where} cannot match these arguments to the parameters, as a decorator "
+                "changes them; pass the ones that it uses by keyword."
+            )
+        return dict(kwargs)
 
     def whole(self, given: dict[str, Any]) -> list[Any]:
         """Every argument. Defaults are left out, so a new parameter with one changes no key."""
@@ -72,11 +82,16 @@ class Identity:
         if self._keywords is None:
             bound = inspect.BoundArguments(self._signature, dict(given))
             bound.apply_defaults()
-            value = self.function(*first, *bound.args, **bound.kwargs)
+            args, kwargs = bound.args, bound.kwargs
         else:
-            keywords = {name: self._value(name, given) for name in self._keywords}
-            value = self.function(*first, **keywords)
-        # As a tuple, it gives the key that naming the same parameters would.
+            args, kwargs = (), {name: self._value(name, given) for name in self._keywords}
+        value = self.function(*first, *args, **kwargs)
+        if value is None and not any(v is None for v in (*given.values(), *kwargs.values())):
+            raise ConfigurationError(
+                f"{self._where} returned None, which would make every call the same; "
+                "return the id, or use () for one key."
+            )
+        # A tuple of several values gives the key that naming those parameters would.
         return list(value) if type(value) in (list, tuple) and len(value) > 1 else [value]
 
     def _value(self, name: str, given: dict[str, Any]) -> Any:
@@ -95,9 +110,10 @@ class Identity:
     def _as_sent(self, name: str, value: Any) -> Any:
         """A model of the annotated class counts as the dict that Celery sends for it."""
         if is_model(value) and type(value) in self._annotations.get(name, ()):
-            with suppress(ValueError):
+            with suppress(ValueError, NoStableForm):
                 dumped = value.model_dump(mode="json")
-                if value.model_validate(dumped) == value:  # Not where secrets were masked.
+                # Not where the dump masks a secret, or lists a set in this process's order.
+                if value.model_validate(dumped) == value and not holds_set(value):
                     return dumped
         return value
 
@@ -141,12 +157,16 @@ class Identity:
                 self._keywords = keywords
                 return
         fit = wanted.bind if len(named) == len(self.parameters) else wanted.bind_partial
+        places = [p.name for p in wanted.parameters.values() if p.kind in _POSITIONAL]
         try:
+            if any(n in named and self._positional[i : i + 1] != [n] for i, n in enumerate(places)):
+                raise TypeError  # A name of the task's would be given another's value.
             fit(*self._positional, **{n: None for n in named if n not in self._positional})
         except TypeError:
             raise ConfigurationError(
                 f"{where} takes {signature}, which the task's arguments do not fit; "
-                f"give it the task's parameters ({', '.join(self.parameters)}) or some of them."
+                f"give it the task's parameters ({', '.join(self.parameters)}) or some of them, "
+                "after `self` if it needs the task."
             ) from None
 
 

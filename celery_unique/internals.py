@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _state: Any = import_module("celery.worker.state")
+_OLD_WAITING = import_module("celery").VERSION[:2] < (5, 7)
 
 
 def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -16,6 +17,12 @@ def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if task.typing:
         task.__header__(*args, **kwargs)
     return True
+
+
+def take_over_waiting(result: Any) -> None:
+    """Before 5.7, Celery wakes only the first object that waited for an id, even if it gave up."""
+    if _OLD_WAITING and result.backend.is_async and not result._cache:
+        result.backend.remove_pending_result(result)
 
 
 def is_revoked(task_id: str) -> bool:

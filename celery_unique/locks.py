@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from celery_unique import record as records
 from celery_unique import rules
 from celery_unique.chores import Chores
-from celery_unique.errors import StoreError
+from celery_unique.errors import NewerFormatError, StoreError
 from celery_unique.log import logger, printable
 from celery_unique.outage import Breaker
 from celery_unique.record import EMPTY, SECOND, Record
@@ -19,6 +21,8 @@ from celery_unique.stores import Store, Swap
 MAX_CONFLICTS = 1000
 HOT_STREAK = 8  # A key found in use this often in a row is guessed to be as it was last seen.
 MAX_SEEN = 2048
+MAX_OVERDUE = 10_000  # Beyond these, the oldest are left to the lease.
+UPDATES_PER_TICK = 200
 # A lease is renewed at the first tick after a quarter of it: within the third that the rules allow.
 RENEWALS_PER_LEASE = 4
 TICKS_PER_LEASE = 12
@@ -40,6 +44,7 @@ class Locks:
         self.store = store
         self.chores = Chores(lease / SECOND / TICKS_PER_LEASE)
         self._clock = clock
+        self._overdue: deque[Callable[[], object]] = deque(maxlen=MAX_OVERDUE)
         self._last_seen: dict[str, tuple[int, bytes | None, Record]] = {}
         self._breaker = Breaker(store, lease / SECOND)
 
@@ -83,12 +88,25 @@ class Locks:
         try:
             return self.apply(key, policy, rule, *args).verdict
         except StoreError:
-            self.chores.add(lambda: bool(self.apply(key, policy, rule, *args, insist=True)))
+            self.later(lambda: self.apply(key, policy, rule, *args, insist=True))
             return None
+
+    def later(self, update: Callable[[], object]) -> None:
+        """Make an update once the store is back."""
+        self._overdue.append(update)
+        self.chores.add(self._catch_up)
+
+    def _catch_up(self) -> bool:
+        # The first failure ends the tick, so an outage costs one attempt however much is owed.
+        for _ in range(min(len(self._overdue), UPDATES_PER_TICK)):
+            with suppress(NewerFormatError):
+                self._overdue[0]()
+            self._overdue.popleft()
+        return not self._overdue
 
     def apply_many(
         self, policy: Policy, rule: Rule, events: Sequence[tuple[str, tuple[Any, ...]]]
-    ) -> list[Verdict | StoreError]:
+    ) -> list[Outcome | StoreError]:
         """Apply one rule to many keys, sharing round trips."""
         steps = [self._steps(key, policy, rule, args, EMPTY) for key, args in events]
         states: list[Swap | Outcome | StoreError] = [next(step) for step in steps]
@@ -103,9 +121,7 @@ class Locks:
                     states[i] = steps[i].send(found)
                 except StoreError as error:
                     states[i] = error
-        return [
-            s.verdict if isinstance(s, Outcome) else s for s in states if not isinstance(s, Swap)
-        ]
+        return [state for state in states if not isinstance(state, Swap)]
 
     def _steps(
         self, key: str, policy: Policy, rule: Rule, args: tuple[Any, ...], record: Record

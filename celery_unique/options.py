@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from celery_unique import spelling, values
 from celery_unique.errors import ConfigurationError
 from celery_unique.identity import Identity
+from celery_unique.record import SECOND
 from celery_unique.rules import Mode, Policy
 from celery_unique.stores import Store
+from celery_unique.stores.schemes import known_kind
 
 MAX_RUNNING = 1000  # Every run is listed in the key's one record.
 
@@ -27,16 +29,21 @@ class Options:
     via: Via = field(repr=False)
 
 
-def read_options(cls: type, defaults: type, name: str) -> Options:
-    """Read what `cls` and its bases set, other than `defaults`, the base that declares them."""
+def read_options(cls: type, defaults: type, name: str, own: Mapping[str, Any]) -> Options:
+    """Read what an instance has of its `own`, and `cls` and its bases other than `defaults`."""
     given: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if base not in defaults.__mro__:
             given.update(vars(base))
-    spelling.check(name, (key for key in given if not key.startswith("_")), spelling.OPTIONS)
+    given.update(own)
+    # A method named `cooldown` is the user's own, but one named `unique_ids` is meant for us.
+    names = (key for key, value in given.items() if "_" in key or not callable(value))
+    spelling.check(name, (key for key in names if not key.startswith("_")), spelling.OPTIONS)
     # Read from the class's own dict, so a function is not yet bound to the task.
     given = {
-        option: value.__func__ if isinstance(value, staticmethod) else value
+        option: value.__get__(None, cls)
+        if isinstance(value, (staticmethod, classmethod))
+        else value
         for option in spelling.OPTIONS
         if option in given and ((value := given[option]) is not None or option == "max_running")
     }
@@ -56,6 +63,11 @@ def read_options(cls: type, defaults: type, name: str) -> Options:
         max_wait=read("max_wait", values.duration, 0),
     )
     _refuse_idle_options(name, given, policy, duplicates)
+    expires = own.get("expires", getattr(cls, "expires", None))
+    if isinstance(expires, (int, float)) and 0 < expires * SECOND <= policy.debounce_for:
+        raise ConfigurationError(
+            f"{name}: expires ends each call before it is due; raise it above debounce_for."
+        )
     family = "debounce" if policy.mode is Mode.DEBOUNCE else "unique"
     run = inspect.getattr_static(cls, "run")
     return Options(
@@ -105,6 +117,7 @@ def _refuse_idle_options(name: str, given: dict[str, Any], policy: Policy, dupli
 
 def _via(where: str, value: Any) -> Via:
     if isinstance(value, str) and "://" in value:
+        known_kind(value, where)
         return value.strip()
     if isinstance(value, Store) or callable(value):
         via: Via = value

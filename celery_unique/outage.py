@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from celery_unique import signals
-from celery_unique.errors import StoreError
+from celery_unique.errors import NotWrittenError, StoreError
 from celery_unique.stores import Store
 
 T = TypeVar("T")
@@ -27,9 +27,9 @@ class Breaker:
         began = time.monotonic()
         if self._paused_until and not insist:
             if began < self._paused_until:
-                error = StoreError(self._problem)
-                signals.store_failed.send(self._store, error=error, first=False)
-                raise error
+                refusal = NotWrittenError(self._problem)
+                signals.store_failed.send(self._store, error=refusal, first=False)
+                raise refusal
             self._paused_until = began + self._pause  # One thread probes; the others do not wait.
         try:
             answer = operation(*args)

@@ -26,8 +26,9 @@ def skipped(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     from_holder: bool = False,
+    ended: bool = False,
 ) -> None:
-    """A call gave way to a holder."""
+    """A call gave way to a holder, which has `ended` if it is cooling down."""
     own_id = call.id if call.flags & NAMED and call.id != holder.id else None
     if own_id:
         why = f"skipped: {holder.id} holds {key}"
@@ -40,7 +41,7 @@ def skipped(
         key=key,
         task_id=own_id,
         holder_id=holder.id,
-        holder_age=0.0 if holder.until else max(call.stamp - holder.due, 0) / SECOND,
+        holder_age=0.0 if ended else max(call.stamp - holder.due, 0) / SECOND,
         from_holder=from_holder,
         args=args,
         kwargs=kwargs,
@@ -60,7 +61,7 @@ def replaced(guard: Guard, key: str, old: Call, new: Call) -> None:
 
 def superseded(guard: Guard, key: str, call: Call, record: Record) -> bool:
     """A worker drops an outdated message. Return false if its task id now names a newer call."""
-    held = [c for c in (record.waiting, record.owed, *(r.call for r in record.running)) if c]
+    held = record.calls
     dropped(guard, key, call, "a newer call replaced it")
     if call.flags & (UNSEEN | FOREIGN):  # No caller saw this happen.
         successor = held[0].id if held else None

@@ -20,7 +20,7 @@ def publish_to_wake(
     guard: Guard, publish: Callable[..., Any], options: dict[str, Any], wake: int
 ) -> Any:
     """Call `publish(**options)` with a countdown of our own choosing."""
-    countdown = (wake - guard.locks.now()) / SECOND
+    countdown = (wake - guard.now()) / SECOND
     options = {**options, "eta": None, "countdown": countdown if countdown > 0 else None}
     try:
         return publish(**options)

@@ -83,6 +83,11 @@ class Record(NamedTuple):
     next_turn: int = 0
     mean_run: int = 0
 
+    @property
+    def calls(self) -> list[Call]:
+        """Every call that is pending or running, the newest pending one first."""
+        return [call for call in (self.waiting, self.owed, *(r.call for r in self.running)) if call]
+
 
 EMPTY: Final = Record()
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import AsyncResult
 
-from celery_unique import rules
+from celery_unique import internals, rules
 from celery_unique.errors import ResultUnavailableError
 from celery_unique.guard import Guard
 from celery_unique.log import logger, printable
@@ -29,6 +30,7 @@ else:
 
 
 ANY_ATTEMPT = 2**31
+SAVING_TIME = 5  # Seconds allowed between the end of a run and the storing of its result.
 
 # On `rpc://` a reply is delivered once, so duplicates read it from the publisher's own result.
 _published: WeakValueDictionary[str, UniqueResult[Any]] = WeakValueDictionary()
@@ -39,6 +41,18 @@ class UniqueResult(_Result[R_co]):
     duplicate = False
 
     _hold: tuple[Guard, str, Call] | None = None
+
+    @property
+    def supports_native_join(self) -> bool:
+        # The native join of a `ResultSet` assumes that no two results share an id.
+        return self._hold is None and self.backend.supports_native_join
+
+    def get(self, *args: Any, **kwargs: Any) -> R_co:
+        if self._hold and not self._hold[0].replies_to_caller:
+            internals.take_over_waiting(self)
+        return super().get(*args, **kwargs)
+
+    wait = get
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
         """Revoke the call and, unless it has started, free its key at once."""
@@ -72,9 +86,26 @@ class _RpcDuplicate(UniqueResult[R_co]):
     wait = get
 
 
+class _CooldownDuplicate(UniqueResult[R_co]):
+    def get(self, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
+        if not self.ignored and (timeout is None or timeout > SAVING_TIME):
+            # The run is over, so its result is stored, about to be, or gone.
+            with suppress(CeleryTimeoutError):
+                super().get(SAVING_TIME, propagate=False, disable_sync_subtasks=False)
+            if self.state == states.PENDING:
+                raise ResultUnavailableError(
+                    f"This call was skipped in the cooldown of {self.id}, whose result has expired "
+                    "or been forgotten; keep results for as long as unique_cooldown."
+                )
+        return super().get(timeout, *args, **kwargs)
+
+    wait = get
+
+
 def sent(guard: Guard, key: str, call: Call, result: Any) -> UniqueResult[Any]:
     """The result of a call that was published."""
     own: UniqueResult[Any] = result
+    own.duplicate = False  # A mixin ahead of us may have built a result of its own class.
     if not call.flags & TURN:
         own._hold = guard, key, call
         if call.reply_to:
@@ -82,12 +113,14 @@ def sent(guard: Guard, key: str, call: Call, result: Any) -> UniqueResult[Any]:
     return own
 
 
-def shared(guard: Guard, key: str, holder: Call) -> UniqueResult[Any]:
+def shared(guard: Guard, key: str, holder: Call, ended: bool = False) -> UniqueResult[Any]:
     """The holder's result, for a call that gave way to it."""
     result: UniqueResult[Any]
     if guard.replies_to_caller:
         result = _RpcDuplicate(holder.id, backend=guard.task.backend, app=guard.app)
         result.original = _published.get(holder.id)
+    elif ended:
+        result = _CooldownDuplicate(holder.id, backend=guard.task.backend, app=guard.app)
     else:
         result = guard.task.AsyncResult(holder.id)
     result.duplicate = True
@@ -102,6 +135,13 @@ def state_of(guard: Guard, call: Call) -> str | None:
         return None
     state: str = guard.task.backend.get_state(call.id)
     return state
+
+
+def reopen(guard: Guard, call: Call) -> None:
+    """An id that is used again may still show that we skipped it, or failed to publish it."""
+    with best_effort(f"reset the result of {call.id}"):
+        if not call.flags & IGNORED and state_of(guard, call) in states.PROPAGATE_STATES:
+            guard.task.backend.forget(call.id)
 
 
 def settle(guard: Guard, call: Call, why: str | BaseException, announce: bool = False) -> None:

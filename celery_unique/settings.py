@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from celery_unique.errors import ConfigurationError
 from celery_unique.record import SECOND
 from celery_unique.rules import Policy
 from celery_unique.stores import Store, broker_namespace
+from celery_unique.stores.schemes import known_kind
 
 _USUAL = Policy()
 _PREFIX = re.compile(r"[^\s\x00-\x1f\x7f]{1,100}")
@@ -70,7 +72,9 @@ def _is_ours(name: Any, namespace: str) -> bool:
 
 def _backend(value: Any) -> str | Store | None:
     if isinstance(value, (list, tuple)) and all(isinstance(url, str) for url in value):
-        return ";".join(value)
+        value = ";".join(value)
+    if isinstance(value, str):
+        known_kind(value, "unique_backend")
     if value is None or isinstance(value, (str, Store)):
         return value
     raise ConfigurationError(f"unique_backend is a {type(value).__name__}; give a URL or a Store.")
@@ -104,4 +108,9 @@ def _function(value: Any) -> Callable[[], Any] | None:
         raise ConfigurationError(problem) from error
     if function is not None and not callable(function):
         raise ConfigurationError(problem)
+    try:
+        with suppress(ValueError):  # A built-in, such as a context variable's `get`.
+            _ = function and inspect.signature(function).bind()
+    except TypeError:
+        raise ConfigurationError(problem) from None
     return function

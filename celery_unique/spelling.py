@@ -32,9 +32,11 @@ SETTINGS = (
 
 _OTHER_SPELLINGS = {
     "once": "unique_id, unique_until and duplicates",
-    "unique_on": "unique_id",
-    "unique_key": "unique_id",
-    "unique_keys": "unique_id",
+    **{f"unique_{word}": "unique_id" for word in ("on", "by", "key", "keys", "args", "fields")},
+    **{f"unique_{word}": "unique_for" for word in ("ttl", "timeout", "expires", "within")},
+    **{f"unique_{word}": "unique_backend or unique_via" for word in ("store", "url", "redis_url")},
+    "lock_timeout": "unique_for",
+    "on_duplicate": "duplicates, or the task_skipped signal",
     "unique": "base=UniqueTask alone",
     "lock_expiry": "unique_for, or nothing: a dead holder is recovered without it",
     "raise_on_duplicate": 'duplicates="raise"',
@@ -50,7 +52,9 @@ _OTHER_SPELLINGS = {
 def check(where: str, names: Iterable[str], accepted: tuple[str, ...]) -> None:
     for name in names:
         if name not in accepted and (fix := _fix(name)):
-            raise ConfigurationError(f"{where}: {name} is not read here; {fix}.")
+            raise ConfigurationError(
+                f"{where}: {name} is not read here; {fix}. Rename it if it is your own."
+            )
 
 
 @lru_cache(maxsize=1024)
@@ -58,9 +62,14 @@ def _fix(name: str) -> str | None:
     cleaned = name.strip().lower()
     if cleaned in _OTHER_SPELLINGS:
         return f"use {_OTHER_SPELLINGS[cleaned]}"
-    for meant in get_close_matches(cleaned, (*OPTIONS, *SETTINGS), n=1, cutoff=0.84):
+    for meant in get_close_matches(cleaned, (*OPTIONS, *SETTINGS), n=1, cutoff=0.86):
         home = "the app's configuration" if meant in SETTINGS else "the task's definition"
         if meant != name:
             return f"did you mean {meant}, in {home}"
         return f"it belongs in {home}"
+    if cleaned.startswith("debounce_"):
+        return f"the debounce options are {', '.join(DEBOUNCE_OPTIONS)}"
+    for setting in SETTINGS:
+        if cleaned.startswith(f"{setting}_"):
+            return f"did you mean {setting}"
     return None

@@ -11,13 +11,14 @@ from celery import Task
 from kombu.utils.imports import symbol_by_name
 
 from celery_unique import binding, dispatch, views
-from celery_unique.dispatch.many import split
 from celery_unique.dispatch.order import read_call
 from celery_unique.guard import Guard
 from celery_unique.options import Options, Via, read_options
 from celery_unique.results import UniqueResult
 from celery_unique.rules import Mode
 from celery_unique.runtime import Runtime
+from celery_unique.spelling import OPTIONS
+from celery_unique.worker import handlers
 from celery_unique.worker.schedule import Schedule
 
 P = ParamSpec("P")
@@ -83,10 +84,10 @@ class UniqueTask(_Task[P, R_co]):
         # Not `on_bound`, which subclasses override without calling `super`.
         super().bind(app)
         name = str(cls.name or cls.__name__)
-        if name.startswith("celery."):
+        if cls.__module__.startswith("celery."):
             binding.leave_plain(cls, UniqueTask)
         elif cls.run is not Task.run:
-            cls._unique_options = read_options(cls, UniqueTask, name)
+            cls._unique_options = read_options(cls, UniqueTask, name, {})
             Runtime.of(app).join_scope(name, cls._unique_options)
             binding.fit(cls, UniqueTask, app)
         return app
@@ -99,7 +100,23 @@ class UniqueTask(_Task[P, R_co]):
             # Looked up each time, since Sentry and test doubles replace it.
             return super(UniqueTask, self).apply_async(*args, **options)
 
-        return Guard(self, self._unique_options, publish)
+        options = self._unique_options
+        if own := {name: value for name, value in vars(self).items() if name in OPTIONS}:
+            options = read_options(type(self), UniqueTask, self.name, own)
+            Runtime.of(self.app).join_scope(self.name, options)
+        return Guard(self, options, publish)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._reread(name)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._reread(name)
+
+    def _reread(self, changed: str) -> None:
+        if changed in OPTIONS:
+            vars(self).pop("unique_guard", None)
 
     def apply_async(
         self,
@@ -128,9 +145,10 @@ class UniqueTask(_Task[P, R_co]):
         self, calls: Iterable[Sequence[Any] | Mapping[str, Any]], **options: Any
     ) -> list[UniqueResult[R_co]]:
         """Send many calls, each a tuple of arguments or a dict of keywords; one result for each."""
-        if self.app.conf.task_always_eager:
-            return [self.apply_async(*split(call), **options) for call in calls]
-        return dispatch.send_many(self.unique_guard, calls, options)
+        # An override of `apply_async` must see each call, so they cannot share round trips.
+        overridden = type(self).apply_async is not UniqueTask.apply_async
+        one_by_one = overridden or self.app.conf.task_always_eager
+        return dispatch.send_many(self.unique_guard, calls, options, one_by_one)
 
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call `delay` once Django's current transaction commits."""
@@ -161,8 +179,19 @@ class UniqueTask(_Task[P, R_co]):
         result.duplicate = False
         return result
 
+    def replace(self, sig: Any) -> Any:
+        handlers.end_before_replacement(self)
+        return super().replace(sig)
+
     def AsyncResult(self, task_id: str, **kwargs: Any) -> UniqueResult[R_co]:
-        return UniqueResult(task_id, backend=self.backend, app=self.app, **kwargs)
+        return self._result_class(task_id, backend=self.backend, app=self.app, **kwargs)
+
+    @cached_property
+    def _result_class(self) -> type[UniqueResult[R_co]]:
+        """Ours, with the methods of a mixin's, such as `AbortableTask`'s."""
+        if super().AsyncResult.__func__ is Task.AsyncResult:  # type: ignore[attr-defined]
+            return UniqueResult
+        return type("UniqueResult", (UniqueResult, type(super().AsyncResult(""))), {})
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         from celery_unique.worker.request import UniqueRequest

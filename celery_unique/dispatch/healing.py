@@ -18,11 +18,11 @@ from celery_unique.record import IGNORED, NAMED, SECOND, Call
 from celery_unique.rules import Action
 
 # The copy is the holder's call with this call's arguments, so these stay behind.
-_OWN_OPTIONS = ("countdown", "eta", "link_error", "producer", "queue", "reply_to")
+_OWN_OPTIONS = ("countdown", "eta", "producer", "queue", "reply_to")
 
 
 def heal(order: Order, overdue: Call) -> bool:
-    """Return false if the overdue call turned out to be revoked, and its key is now free."""
+    """Return false if the overdue call has lost its hold instead, so the key is now free."""
     guard, key = order.guard, order.key
     with suppress(StoreError):
         if _was_revoked(guard, overdue):
@@ -32,6 +32,10 @@ def heal(order: Order, overdue: Call) -> bool:
         empty = queue_length(guard.app, queue) == 0
         verdict, _ = guard.locks.apply(key, guard.policy, rules.resend, overdue, empty)
         if verdict.action is Action.SEND and verdict.call:
+            if overdue.task != order.call.task:
+                # Another task in the scope cannot stand in. The message, if there is one, runs.
+                guard.locks.apply(key, guard.policy, rules.withdraw, overdue, False)
+                return False
             _send_copy(order, verdict.call, queue)
             reason = "its message was overdue, so it was sent again"
             signals.lock_recovered.send(guard.task, key=key, task_id=overdue.id, reason=reason)
@@ -79,5 +83,4 @@ def _send_copy(order: Order, copy: Call, queue: Any) -> None:
     )
     if queue is not None:
         options["queue"] = queue
-    copy = copy._replace(task=order.call.task)
     order.guard.publish(order.args, order.kwargs, **with_ticket(options, order.key, copy))

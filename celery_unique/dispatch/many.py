@@ -28,13 +28,20 @@ class _Item:
     error: BaseException | None = None
 
 
-def send_many(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> list[Any]:
+def send_many(
+    guard: Guard, calls: Iterable[Any], options: dict[str, Any], one_by_one: bool
+) -> list[Any]:
     if options.get("task_id"):
         raise ConfigurationError(
             f"{guard.task.name}: many calls cannot share a task_id; remove it."
         )
     done: list[UniqueResult[Any] | None] = []
     try:
+        if one_by_one:
+            for call in calls:
+                done.append(None)
+                done[-1] = guard.task.apply_async(*_split(call), **options)
+            return done
         for chunk in _chunks(guard, calls, options):
             try:
                 _send_chunk(guard, chunk, options.get("producer"))
@@ -55,7 +62,7 @@ def send_many(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> li
     return done
 
 
-def split(call: Any) -> tuple[Any, Any]:
+def _split(call: Any) -> tuple[Any, Any]:
     """A call's arguments and keywords."""
     if isinstance(call, (tuple, list)):
         return call, None
@@ -71,7 +78,7 @@ def _chunks(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> Iter
     chunk: list[_Item] = []
     try:
         for call in calls:
-            chunk.append(_Item(prepare(guard, *split(call), dict(options))))
+            chunk.append(_Item(prepare(guard, *_split(call), dict(options))))
             if len(chunk) == CHUNK:
                 yield chunk
                 chunk = []
@@ -120,9 +127,11 @@ def _decide(guard: Guard, items: list[_Item]) -> None:
     events = [(item.order.key, one.event(item.order)) for item in asking]
     answers = guard.locks.apply_many(guard.policy, rules.call, events)
     for item, answer in zip(asking, answers, strict=True):
+        if not isinstance(answer, StoreError):
+            item.verdict, item.order.seen = answer
+            continue
         try:
-            failed = isinstance(answer, StoreError)
-            item.verdict = one.without_store(item.order, answer) if failed else answer  # type: ignore[arg-type,assignment]
+            item.verdict = one.without_store(item.order, answer)
         except StoreError as error:
             item.error = error
 

@@ -12,7 +12,7 @@ from celery_unique.dispatch.retries import send_retry
 from celery_unique.errors import DuplicateTaskError, StoreError
 from celery_unique.guard import Guard
 from celery_unique.publishing import publish_to_wake, with_ticket
-from celery_unique.record import COPIES, TURN, UNSEEN, Call, Record
+from celery_unique.record import COPIES, NAMED, TURN, UNSEEN, Call, Record
 from celery_unique.results import UniqueResult
 from celery_unique.rules import Action, Verdict
 from celery_unique.worker.delivery import current_delivery
@@ -64,6 +64,8 @@ def without_store(order: Order, error: StoreError) -> Verdict:
 
 
 def publish(order: Order, call: Call) -> Any:
+    if call.flags & NAMED and not call.flags & TURN:
+        results.reopen(order.guard, call)
     send = partial(order.guard.publish, order.args, order.kwargs)
     options = with_ticket(order.options, order.key, call)
     if call.fingerprint:
@@ -98,10 +100,11 @@ def give_way(order: Order, verdict: Verdict) -> UniqueResult[Any]:
         return send_order(order)
     delivery = current_delivery.get()
     from_holder = delivery is not None and delivery.call.token == holder.token
-    outcomes.skipped(guard, key, order.call, holder, order.args, order.kwargs, from_holder)
+    ended = holder is order.seen.cooling
+    outcomes.skipped(guard, key, order.call, holder, order.args, order.kwargs, from_holder, ended)
     if order.raises:
         raise DuplicateTaskError(guard.task.name, key, holder.id)
-    return results.shared(guard, key, holder)
+    return results.shared(guard, key, holder, ended)
 
 
 def _replace_pending(guard: Guard, key: str, call: Call, seen: Record) -> None:

@@ -42,18 +42,18 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
     duplicates, scope = read_call(guard, args, kwargs, options)
     key, label = guard.identify(args, kwargs, scope, guard.context())
     task, policy = guard.task, guard.policy
-    now = due = guard.locks.now()
+    now = due = guard.locks.now()  # Opening the store raises for a wrong configuration.
     flags = TURN if duplicates == "wait" else 0
     task_id, queue = None, ""
     if options:
         task_id, queue = options.get("task_id"), queue_name(options.get("queue") or "")
         flags |= TURN if _in_workflow(guard, options) else 0
         flags |= NAMED if task_id else 0
-        due = due_time(guard, options, now)
+        due = due_time(options, now)
         flags |= COPIES if due > now else 0
     if options.get("ignore_result", task.ignore_result):
         flags |= IGNORED
-    expires = moment(guard, options.get("expires", task.expires), now)
+    expires = moment(options.get("expires", task.expires), now)
     fingerprint = ""
     if policy.mode is Mode.DEBOUNCE and not flags & TURN:
         due = due if is_scheduled(options) else now + policy.debounce_for
@@ -96,18 +96,18 @@ def is_scheduled(options: Mapping[str, Any]) -> bool:
     return options.get("countdown") is not None or options.get("eta") is not None
 
 
-def due_time(guard: Guard, options: Mapping[str, Any], now: int) -> int:
-    return max(moment(guard, options.get("countdown") or options.get("eta"), now), now)
+def due_time(options: Mapping[str, Any], now: int) -> int:
+    return max(moment(options.get("countdown") or options.get("eta"), now), now)
 
 
-def moment(guard: Guard, value: Any, now: int) -> int:
+def moment(value: Any, now: int) -> int:
     """Seconds from now, a datetime or its ISO text, as Celery reads them; 0 for `None`."""
     if value is None:
         return 0
     if not isinstance(value, str) and not hasattr(value, "tzinfo"):
         return max(now + round(value * SECOND), 1)
-    aware = maybe_make_aware(maybe_iso8601(value), guard.app.timezone, naive_as_utc=False)  # type: ignore[call-arg,arg-type,unused-ignore]
-    return max(round(aware.timestamp() * SECOND), 1)
+    aware: Any = maybe_make_aware(maybe_iso8601(value))  # type: ignore[arg-type]
+    return max(int(aware.timestamp() * SECOND), 1)
 
 
 def queue_name(queue: Any) -> str:

@@ -30,9 +30,9 @@ def send_retry(
         # With no ticket, the worker lets a retry take its turn.
         headers = {k: v for k, v in (options.get("headers") or {}).items() if k != HEADER}
         return guard.publish(args, kwargs, **{**options, "headers": headers})
-    now = guard.locks.now()
-    sequel = next_attempt(ticket.call, now, due_time(guard, options, now))._replace(
-        expires=moment(guard, options.get("expires"), now),
+    now = guard.now()
+    sequel = next_attempt(ticket.call, now, due_time(options, now))._replace(
+        expires=moment(options.get("expires"), now),
         queue=queue_name(options.get("queue") or ticket.call.queue),
     )
     # The store is not asked: the run's end records the retry, once its message surely exists.

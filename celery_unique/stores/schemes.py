@@ -50,15 +50,20 @@ def kind_of(url: str) -> str | None:
     return _MODULES.get(scheme) or _MODULES.get(scheme[: scheme.find("+") + 1])
 
 
+def known_kind(url: str, where: str = "The store URL") -> str:
+    if kind := kind_of(url):
+        return kind
+    scheme = scheme_of(url)
+    problem = f": {scheme}:// is not a store" if scheme else " has no scheme"
+    raise ConfigurationError(f"{where}{problem}. Start it with {_KNOWN}.")
+
+
 def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
     """Return the store at `url`, which connects when first used. `options` override the URL."""
     if not isinstance(url, str):
         raise ConfigurationError(f"A store URL is a string, not a {type(url).__name__}.")
     options = checked_options(options)
-    scheme, kind = scheme_of(url), kind_of(url)
-    if kind is None:
-        problem = f"{scheme}:// is not a store" if scheme else "The store URL has no scheme"
-        raise ConfigurationError(f"{problem}. Start it with {_KNOWN}.")
+    scheme, kind = scheme_of(url), known_kind(url)
     try:
         module = import_module(f"{__package__}.{kind}")
     except ImportError as error:

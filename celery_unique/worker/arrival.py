@@ -83,7 +83,7 @@ def _issue(guard: Guard, request: Any, must_run: bool) -> Ticket:
     unsure = must_run or guard.settings.context is not None
     turn = unsure or attempt or in_workflow or guard.options.duplicates == "wait"
     debounced = guard.policy.mode is Mode.DEBOUNCE and not turn
-    now = guard.locks.now()
+    now = guard.now()
     due = now + guard.policy.debounce_for if debounced else now
     if request.eta:
         due = max(round(request.eta.timestamp() * SECOND), now)

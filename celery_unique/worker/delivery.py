@@ -9,7 +9,7 @@ from typing import Any
 from celery.exceptions import Ignore
 
 from celery_unique import outcomes, rules, signals
-from celery_unique.errors import StoreError
+from celery_unique.errors import ConfigurationError, NotWrittenError, StoreError
 from celery_unique.guard import Guard
 from celery_unique.locks import RENEWALS_PER_LEASE
 from celery_unique.log import logger, printable
@@ -43,7 +43,7 @@ class Delivery:
     def __init__(self, guard: Guard, request: Any, arrival: Arrival) -> None:
         self.guard = guard
         self.request = request
-        self.run_id, self.key, self.call = arrival[:3]
+        self.run_id, self.key, self.call = arrival.run_id, arrival.key, arrival.call
         self.sequel: Call | None = None  # The retry that the body has published.
         self.admitted = self.enforced = self.entered = False
         self._arrival = arrival
@@ -69,7 +69,7 @@ class Delivery:
         if verdict.action is Action.RUN and verdict.call:
             self.call, self.admitted = verdict.call, True
             self._holding = self._is_recorded()
-            self._renewed = guard.locks.now()
+            self._renewed = guard.now()
             guard.locks.chores.add(self._heartbeat)
         for dead in verdict.dead:
             outcomes.evicted(guard, self.key, dead, self.call)
@@ -84,13 +84,16 @@ class Delivery:
             if isinstance(answer, Verdict):
                 self._drop_if_needless(answer)
                 call, reason = answer.call or self.call, _REASONS[answer.action]
-            elif not isinstance(answer, StoreError):
+            elif not isinstance(answer, (StoreError, ConfigurationError)):
                 raise answer
-            elif guard.settings.on_store_error == "run":
+            elif isinstance(answer, StoreError) and guard.settings.on_store_error == "run":
                 self._run_unguarded()
                 break
             else:
-                wake = guard.locks.now() + min(guard.policy.lease // 6, guard.policy.max_countdown)
+                if isinstance(answer, ConfigurationError):
+                    # Failing the call would let one misconfigured worker consume the whole queue.
+                    logger.error("%s cannot start on this worker: %s", guard.task.name, answer)
+                wake = guard.now() + min(guard.policy.lease // 6, guard.policy.max_countdown)
                 call, reason = self.call.flagged(COPIES)._replace(wake=wake), str(answer)
             try:
                 put_off(guard, self.request, self._arrival, call)
@@ -104,7 +107,7 @@ class Delivery:
                 self.start()
             else:
                 self._leave(call, reason)
-        waited = max(guard.locks.now() - self.call.due, 0) / SECOND
+        waited = max(guard.now() - self.call.due, 0) / SECOND
         signals.run_started.send(guard.task, key=self.key, task_id=self.call.id, waited=waited)
 
     def end(self, ending: Ending) -> None:
@@ -122,7 +125,7 @@ class Delivery:
             if self._apply_ending().action is Action.MISSING and not earlier:
                 self._lose()
         except StoreError:
-            locks.chores.add(self._end_later)
+            locks.later(lambda: self._apply_ending(insist=True))
         finally:
             if not ending.unsaved or self._freed:
                 locks.chores.discard(self._heartbeat)
@@ -134,7 +137,10 @@ class Delivery:
             raise Ignore
         if verdict.action is Action.SKIP and holder:
             request = self.request
-            outcomes.skipped(guard, self.key, call, holder, request.args, request.kwargs)
+            ended = holder is self._record.cooling
+            outcomes.skipped(
+                guard, self.key, call, holder, request.args, request.kwargs, ended=ended
+            )
             raise Dropped(f"skipped: {holder.id} holds the key")
         if verdict.action is Action.SUPERSEDED:
             settled = outcomes.superseded(guard, self.key, call, self._record)
@@ -142,8 +148,8 @@ class Delivery:
 
     def _leave(self, call: Call, reason: str) -> None:
         guard, answer = self.guard, self._answer
-        now = guard.locks.now()
-        if isinstance(answer, StoreError):
+        now = guard.now()
+        if isinstance(answer, StoreError) and not isinstance(answer, NotWrittenError):
             # If the start landed and only its reply was lost, undo it.
             undo = (self.call, self.run_id, requeued(call, call.wake))
             guard.locks.apply_soon(self.key, guard.policy, rules.end, *undo)
@@ -182,9 +188,6 @@ class Delivery:
         )
         self._freed = verdict.action is Action.DONE and not self._is_recorded()
         return verdict
-
-    def _end_later(self) -> bool:
-        return bool(self._apply_ending(insist=True))
 
     def _is_recorded(self) -> bool:
         return any(run.id == self.run_id for run in self._record.running)

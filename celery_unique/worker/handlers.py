@@ -47,6 +47,12 @@ def call(task: Any, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return value
 
 
+def end_before_replacement(task: Any) -> None:
+    """The replacement may store this call's result before this run has unwound."""
+    if delivery := _delivery_of(task):
+        delivery.end(Ending(unsaved=True))
+
+
 def _end_before_result(delivery: Delivery | None, error: Exception | None) -> None:
     if delivery is None or isinstance(error, (Retry, Ignore, Reject)):
         return
@@ -101,11 +107,11 @@ def _on_postrun(task: Any, state: str | None, retval: Any, **_: Any) -> None:
         return
     current_delivery.set(None)
     rejected = state == states.REJECTED
-    if state is None or (rejected and retval.requeue and task.acks_late):
-        # With no state the process is being stopped, and the main process has the last word.
-        delivery.end(requeued(delivery.call, task.unique_guard.locks.now()))
-    else:
-        delivery.end(Ending(final=not rejected))  # A dead-letter queue may send it back.
+    # With no state the process is being stopped, and the main process has the last word.
+    if task.acks_late and (state is None or (rejected and retval.requeue)):
+        delivery.end(requeued(delivery.call, task.unique_guard.now()))
+    else:  # A dead-letter queue may send a rejected message back.
+        delivery.end(Ending(final=state is not None and not rejected))
 
 
 signals.task_prerun.connect(_on_prerun, weak=False)

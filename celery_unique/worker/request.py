@@ -125,7 +125,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
             return
         ending = self._requeued(task.acks_late and task.reject_on_worker_lost)
         if getattr(task, "retry_on_worker_lost", False):
-            retries, now = self.request_dict.get("retries") or 0, self.guard.locks.now()
+            retries, now = self.request_dict.get("retries") or 0, self.guard.now()
             if task.max_retries is None or retries < task.max_retries:
                 due = now + round(task.default_retry_delay * SECOND)
                 ending = Ending(sequel=next_attempt(arrival.call, now, due))
@@ -143,7 +143,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
 
     def _requeued(self, comes_back: bool) -> Ending:
         if comes_back and self.arrival:
-            return requeued(self.arrival.call, self.guard.locks.now())
+            return requeued(self.arrival.call, self.guard.now())
         return Ending(final=False)
 
     def _end(self, ending: Ending, linger: int = 0) -> bool:
@@ -151,7 +151,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
         if self.arrival is None:
             return False
         self._ending = self._ending or ending
-        run_id, _, call = self.arrival[:3]
+        call, run_id = self.arrival.call, self.arrival.run_id
         verdict = self._apply(rules.end, call, run_id, self._ending._replace(linger=linger))
         return verdict is not None and verdict.action is Action.DONE
 
