@@ -194,7 +194,7 @@ def test_an_id_whose_publish_failed_starts_afresh_when_it_is_sent_again(define):
 
 
 def test_a_debounced_task_that_would_always_expire_is_refused(define):
-    with pytest.raises(ConfigurationError, match="sync: expires .* above debounce_for"):
+    with pytest.raises(ConfigurationError, match=r"sync: expires .* above debounce_for"):
         define(debounce_for=30, expires=10)
 
 
