@@ -99,9 +99,13 @@ class Locks:
     def _catch_up(self) -> bool:
         # The first failure ends the tick, so an outage costs one attempt however much is owed.
         for _ in range(min(len(self._overdue), UPDATES_PER_TICK)):
-            with suppress(NewerFormatError):
-                self._overdue[0]()
-            self._overdue.popleft()
+            update = self._overdue.popleft()
+            try:
+                with suppress(NewerFormatError):
+                    update()
+            except StoreError:
+                self._overdue.appendleft(update)
+                raise
         return not self._overdue
 
     def apply_many(

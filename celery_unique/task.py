@@ -191,7 +191,7 @@ class UniqueTask(_Task[P, R_co]):
         """Ours, with the methods of a mixin's, such as `AbortableTask`'s."""
         if super().AsyncResult.__func__ is Task.AsyncResult:  # type: ignore[attr-defined]
             return UniqueResult
-        return type("UniqueResult", (UniqueResult, type(super().AsyncResult(""))), {})
+        return type("UniqueResult", (UniqueResult, type(super().AsyncResult("sample"))), {})
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         from celery_unique.worker.request import UniqueRequest
