@@ -69,8 +69,7 @@ def is_stale(record: Record, call: Call) -> bool:
     """Whether this attempt has ended, or a later one has taken over."""
     if any(ended.token == call.token and ended.attempt >= call.attempt for ended in record.ended):
         return True
-    held = (record.waiting, record.owed, *(run.call for run in record.running))
-    return any(c and c.token == call.token and c.attempt > call.attempt for c in held)
+    return any(held.token == call.token and held.attempt > call.attempt for held in record.calls)
 
 
 def _unless_over(call: Call | None, now: int) -> Call | None:

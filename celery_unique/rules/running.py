@@ -110,8 +110,8 @@ def _identify(record: Record, call: Call) -> Call:
     """Add what the record knows of a call to what its message says."""
     # A message with no ticket but a holder's task id is a copy of that holder.
     if call.flags & FOREIGN:
-        for held in (record.waiting, record.owed, *(run.call for run in record.running)):
-            if held and held.id == call.id and held.attempt <= call.attempt:
+        for held in record.calls:
+            if held.id == call.id and held.attempt <= call.attempt:
                 return held._replace(flags=held.flags | COPIES, attempt=call.attempt)
     if any(ended.token == call.token for ended in record.ended):
         return call.flagged(COPIES)

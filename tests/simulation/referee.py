@@ -49,7 +49,7 @@ class Delivery:
     ended = False
     call = None
     ending = None
-    started = 0
+    admitted = started = 0
     bound = math.inf  # When its hold may end though it is alive.
 
     def __init__(self, run_id, message, skew):
@@ -244,6 +244,8 @@ class Referee:
         if job.ticketless and self.holder and self.holder.call.expires:
             self.holder = None  # It may have taken over.
         if verdict.action is Action.RUN:
+            delivery = self.deliveries[run.id]
+            delivery.admitted = delivery.admitted or self.world.now
             self.burst_due = math.inf
             if self.holder is job:
                 # A start that a frozen store carries out late has a lease that is already over.
@@ -347,9 +349,11 @@ class Referee:
     def check_order(self):
         if not self.debounced or self.tampered:
             return
-        for index, run in enumerate(self.runs):
+        # Runs that are allowed to overlap may reach their first line in either order.
+        runs = sorted(self.runs, key=lambda run: run.admitted)
+        for index, run in enumerate(runs):
             if not run.job.call.flags & TURN:
-                for earlier in self.runs[:index]:
+                for earlier in runs[:index]:
                     # Each receipt of a message with no ticket is stamped anew.
                     newest = max(earlier.serves, key=lambda job: job.began)
                     if all(job.is_older_than(newest) for job in run.serves):

@@ -111,14 +111,16 @@ class World:
 
     def update(self, skew, rule, *arguments, lands=False):
         """Read, decide and swap. A swap loop acts as if it had all happened at one instant."""
-        now = self.now + skew
+        began, now = self.now, self.now + skew
         yield self.latency()
         if self._down_from <= self.now < self._down_until:
             left = self._down_until - self.now
             if not self._frozen:
                 raise NoReply
             if left > STORE_TIMEOUT:
-                if self.chance() < 0.3:
+                # A start cannot guess other runs, so it writes over them only after reading them.
+                blind = rule is rules.start and self.record.running and began >= self._down_from
+                if self.chance() < 0.3 and not blind:
                     late = self._swap_if_unchanged(self._raw, now, rule, arguments)
                     self.spawn(late, left + self.latency(), mortal=False)
                 yield STORE_TIMEOUT
