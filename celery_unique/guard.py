@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from celery.backends.base import DisabledBackend
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from celery_unique.results import UniqueResult
 
 HEADER = "unique_ticket"
+MAX_CACHED = 256  # The longest text argument whose key is remembered.
 
 
 class Guard:
@@ -38,6 +39,9 @@ class Guard:
         self.scope: str = options.scope or task.name
         self.policy = options.policy._replace(
             lease=settings.lease, retention=settings.retention, max_countdown=settings.max_countdown
+        )
+        self._identify_again = lru_cache(256)(
+            lambda args, scope: self._identify(args, {}, scope, None)
         )
 
     @property
@@ -64,6 +68,17 @@ class Guard:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str | None, context: Any
     ) -> tuple[str, str]:
         """A call's key, and its readable id."""
+        if not kwargs and context is None and not self.options.identity.function:
+            for value in args:
+                if type(value) is not int and (type(value) is not str or len(value) > MAX_CACHED):
+                    break
+            else:  # Duplicates repeat themselves, and these values are equal only if the same.
+                return self._identify_again(tuple(args), scope)
+        return self._identify(args, kwargs, scope, context)
+
+    def _identify(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str | None, context: Any
+    ) -> tuple[str, str]:
         identity, chosen = self.options.identity, []
         if identity.chosen:
             chosen = identity.select(self.task, self._bind(args, kwargs))

@@ -14,8 +14,10 @@ from celery_unique.record import FOREIGN, NAMED, SECOND, UNSEEN, Call, Record, R
 from celery_unique.results import best_effort, settle
 from celery_unique.rules import Mode
 
-# The record is the guarantee, so a burst need not pay for a broadcast at every call.
+# The record is the guarantee, and the worker that drops a replaced message stores REVOKED. Doing
+# these at the call only makes that known sooner, so a fast burst need not pay for them each time.
 _broadcasts = TokenBucket(fill_rate=2, capacity=10)
+_settlements = TokenBucket(fill_rate=100, capacity=200)
 
 
 def skipped(
@@ -51,7 +53,8 @@ def skipped(
 def replaced(guard: Guard, key: str, old: Call, new: Call) -> None:
     """A newer debounced call took a pending one's place."""
     if old.id != new.id:
-        settle(guard, old, f"debounced: replaced by {new.id}")
+        if old.wake <= new.stamp or _settlements.can_consume(1):  # A late message may be lost.
+            settle(guard, old, f"debounced: replaced by {new.id}")
         # Workers remember a revoked id for hours, so one that may be used again is spared.
         if not old.flags & NAMED and _broadcasts.can_consume(1) and _can_broadcast(guard.app):
             with best_effort(f"revoke {old.id}"):

@@ -4,10 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import datetime, timezone
+from functools import lru_cache
 from typing import Any
+
+from celery.app.routes import MapRoute
 
 from celery_unique.guard import HEADER, Guard
 from celery_unique.record import SECOND, Call, encode_ticket
+
+_ROUTING = ("queue", "exchange", "routing_key")
+
+
+def without_declaring(guard: Guard, options: dict[str, Any]) -> dict[str, Any]:
+    """Spare kombu's check that the queue is declared, a tenth of a publish, where it is idle."""
+    if options.keys().isdisjoint(_ROUTING) and _goes_to_a_list(guard.task, guard.app.amqp.router):
+        options.setdefault("declare", [])
+    return options
+
+
+@lru_cache(maxsize=1024)
+def _goes_to_a_list(task: Any, router: Any) -> bool:
+    """On Redis, a message for a plain, direct queue is pushed to a list that needs no declaring."""
+    on_redis = task.app.pool.connection.transport.driver_type == "redis"
+    if not on_redis or not all(isinstance(route, MapRoute) for route in router.routes):
+        return False
+    route = router.route({name: getattr(task, name, None) for name in _ROUTING}, task.name)
+    queue = route.get("queue")
+    if queue is None or route.get("exchange") or route.get("routing_key"):
+        return False
+    direct = queue.exchange is not None and queue.exchange.type == "direct"
+    return direct and not queue.expires and not queue.queue_arguments
 
 
 def with_ticket(options: dict[str, Any], key: str, call: Call) -> dict[str, Any]:

@@ -144,16 +144,19 @@ def _publish(guard: Guard, items: list[_Item], producer: Any) -> None:
         batching = getattr(producer, "supports_batch_publish", False)
         # Large enough for the whole chunk to leave in one piece, at the end.
         with producer.batch(max_size=100 * CHUNK) if batching else nullcontext():
-            error = None
+            error, shared = None, {"producer": producer}
             for item in items:
-                item.order.options["producer"] = producer
+                own = item.order.options
+                item.order.options = {**own, **shared}
                 try:
                     if error is None and item.verdict and item.verdict.call:
                         item.published = one.publish(item.order, item.verdict.call)
                 except Exception as failure:
                     error = failure  # Raising here would discard the messages before it.
                 item.error = error
-                del item.order.options["producer"]
+                item.order.options = own
+                if batching:  # Connected by now, and a publish that is only buffered cannot fail.
+                    shared["retry"] = False
 
 
 def _conclude(item: _Item, failed: Mapping[str, BaseException | None]) -> None:

@@ -11,7 +11,7 @@ from celery_unique.dispatch.order import Order, is_scheduled, prepare
 from celery_unique.dispatch.retries import send_retry
 from celery_unique.errors import DuplicateTaskError, StoreError
 from celery_unique.guard import Guard
-from celery_unique.publishing import publish_to_wake, with_ticket
+from celery_unique.publishing import publish_to_wake, with_ticket, without_declaring
 from celery_unique.record import COPIES, NAMED, TURN, UNSEEN, Call, Record
 from celery_unique.results import UniqueResult
 from celery_unique.rules import Action, Verdict
@@ -64,13 +64,14 @@ def without_store(order: Order, error: StoreError) -> Verdict:
 
 
 def publish(order: Order, call: Call) -> Any:
+    guard = order.guard
     if call.flags & NAMED and not call.flags & TURN:
-        results.reopen(order.guard, call)
-    send = partial(order.guard.publish, order.args, order.kwargs)
-    options = with_ticket(order.options, order.key, call)
+        results.reopen(guard, call)
+    options = without_declaring(guard, with_ticket(order.options, order.key, call))
     if call.fingerprint:
-        return publish_to_wake(order.guard, send, options, call.wake)
-    return send(**options)
+        send = partial(guard.publish, order.args, order.kwargs)
+        return publish_to_wake(guard, send, options, call.wake)
+    return guard.publish(order.args, order.kwargs, **options)
 
 
 def abandon(order: Order, verdict: Verdict, error: BaseException) -> None:

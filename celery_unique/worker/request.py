@@ -10,10 +10,11 @@ from celery import signals as celery_signals
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 
 from celery_unique import internals, outcomes, rules, signals
+from celery_unique.errors import HolderLostError
 from celery_unique.guard import HEADER, Guard
 from celery_unique.locks import RENEWALS_PER_LEASE
 from celery_unique.record import FOREIGN, SECOND, Record, encode_ticket
-from celery_unique.results import REVOKED_EVENT, best_effort
+from celery_unique.results import REVOKED_EVENT, best_effort, settle
 from celery_unique.rules import Action, Ending
 from celery_unique.worker.arrival import PROPERTY, Arrival, read_arrival
 from celery_unique.worker.delivery import Dropped, PutOff, next_attempt, requeued
@@ -59,16 +60,18 @@ class UniqueRequest(Request):  # type: ignore[misc]
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         if self.time_start:
             self._end(self._requeued(not self.acknowledged), linger=self.guard.policy.lease)
+        lost = self.time_start and self.acknowledged
         super().cancel(*args, **kwargs)
+        if lost and self.arrival:  # Celery stores RETRY, though nothing will be delivered again.
+            error = HolderLostError("The run was cancelled as its worker shut down.")
+            settle(self.guard, self.arrival.call, error, announce=True)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
             self._end(self._timed_out(), linger=KILL_TIME)
         super().on_timeout(soft, timeout)
 
-    def on_failure(
-        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
-    ) -> Any:
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if isinstance(error, Dropped):
@@ -76,7 +79,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
         elif isinstance(error, PutOff):
             # No other state lets a monitor go back from "started".
             self.send_event("task-retried", exception=repr(error), traceback=None)
-        elif return_ok:
+        elif kwargs.get("return_ok"):
             pass  # The child saw this ending, and has released the hold.
         elif isinstance(error, TimeLimitExceeded):
             self._end(self._timed_out(), linger=KILL_TIME)
@@ -84,7 +87,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
             self._child_died()
         else:
             self._end(Ending(final=isinstance(error, Terminated)))
-        return super().on_failure(exc_info, send_failed_event, return_ok)
+        return super().on_failure(exc_info, *args, **kwargs)
 
     def withdraw(self) -> bool:
         """Free the key of a call that will not start. Return whether this was a spare copy."""
