@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from celery_unique import keys
+from celery_unique.canonical import digest
 from celery_unique.errors import NewerFormatError
 from celery_unique.guard import HEADER, Guard
 from celery_unique.log import logger, printable
@@ -90,7 +91,8 @@ def _issue(guard: Guard, request: Any, must_run: bool) -> Ticket:
     flags = FOREIGN | NAMED | (TURN if turn else 0) | (COPIES if request.eta or debounced else 0)
     call = Call(
         id=str(request.id),
-        token=keys.new_token(),
+        # Copies of a countdown message share both; a later call under the same id does not.
+        token=digest(f"{request.id} {request.eta}", 14) if request.eta else keys.new_token(),
         stamp=now,
         due=due,
         wake=due,

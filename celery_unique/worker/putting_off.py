@@ -48,6 +48,18 @@ def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:
         return {"queue": routing_key} if routing_key else {}
     routing_key, delayed = _DELAY_PREFIX.subn("", routing_key)
     for queue in app.amqp.queues.values():
-        if queue.routing_key == routing_key and (delayed or queue.exchange.name == exchange):
+        if queue.routing_key == routing_key and (
+            delayed or getattr(queue.exchange, "name", None) == exchange
+        ):
             return {"queue": queue}
-    return {"routing_key": routing_key, **({} if delayed else {"exchange": exchange})}
+    if delayed:
+        return {"routing_key": routing_key}
+    # Where kombu does the routing, it knows only the bindings that this process has declared.
+    bound = [
+        queue
+        for queue in app.amqp.queues.values()
+        if any(
+            link.exchange and link.exchange.name == exchange for link in (queue, *queue.bindings)
+        )
+    ]
+    return {"exchange": exchange, "routing_key": routing_key, "declare": bound or None}

@@ -55,7 +55,7 @@ def report_callers(server, directory, scale, chart_path):
 
 def report_workers(server, directory, scale):
     rates = {
-        name: workers.throughput(server, directory, results, rounds=3 * scale)
+        name: workers.throughput(server, directory, results, rounds=9 * scale)
         for name, results in {"no results": False, "result backend": True}.items()
     }
     rows = [[name, *map(round, rate.values())] for name, rate in rates.items()]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import random
 import statistics
 import sys
 import time
@@ -35,12 +36,12 @@ def marks(server, count):
     return times
 
 
-def throughput(server, directory, results, rounds, count=1500):
+def throughput(server, directory, results, rounds, count=600):
     """Empty tasks a second, from a queue that was filled while the worker was held still."""
     rates = {}
     with worker(server, directory, results) as (tasks, process):
         for round_ in range(rounds):
-            for name, task in tasks.unique.items():
+            for name, task in random.sample(list(tasks.unique.items()), len(tasks.unique)):
                 process.freeze()
                 for n in range(count):
                     task.delay(f"{round_}-{n}", "mark" if n in (50, count - 1) else None)
@@ -48,7 +49,7 @@ def throughput(server, directory, results, rounds, count=1500):
                 first, last = marks(server, 2)
                 rates.setdefault(name, []).append((count - 51) / (last - first))
         wait_until(lambda: not server.client.keys("unique:*"), message="a plain run left a key")
-    return {name: statistics.median(rate) for name, rate in rates.items()}
+    return {name: statistics.median(rates[name]) for name in tasks.unique}
 
 
 def hot_key(server, directory, count=20_000, quiet=30):
