@@ -132,7 +132,7 @@ class Locks:
     ) -> Generator[Swap | Outcome, bytes | None, None]:
         """Yield each swap to make, be sent what it found, and yield the outcome last."""
         streak, raw, last = self._last_seen.pop(key, _NEVER_SEEN)
-        if record is EMPTY and streak >= HOT_STREAK:
+        if record is last or (record is EMPTY and streak >= HOT_STREAK):
             record = last
         else:
             raw = None if record is EMPTY else records.encode(record)

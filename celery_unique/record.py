@@ -6,6 +6,7 @@ Times are whole microseconds since the epoch, and 0 means "none".
 from __future__ import annotations
 
 import json
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 from celery_unique.errors import NewerFormatError
@@ -152,7 +153,8 @@ def decode_ticket(header: Any) -> Ticket:
         _check_format(version)
         key, fields = _typed(rest, (str, list))
         call = _unpack_call(fields)
-        if not all(0 <= field < _MAX_NUMBER for field in call if type(field) is int):
+        numbers = _numbers_of(call)
+        if min(numbers) < 0 or max(numbers) >= _MAX_NUMBER:
             raise ValueError("out of range")
     except _MALFORMED as error:
         raise ValueError("not a ticket") from error
@@ -165,8 +167,10 @@ _MALFORMED = (ValueError, TypeError, LookupError, RecursionError)
 _MAX_TICKET = 8192
 _MAX_NUMBER = 2**58  # Past the year 9999.
 _CALL_TYPES = tuple(map(type, Call("", "", 0, 0, 0)))
+_numbers_of = itemgetter(*(i for i, kind in enumerate(_CALL_TYPES) if kind is int))
 _CALL_DEFAULTS = tuple(Call._field_defaults.values())
 _REQUIRED = len(_CALL_TYPES) - len(_CALL_DEFAULTS)
+_USUAL = Call._fields.index("deadline")  # A plain unique call sets no field from here on.
 
 
 def _check_format(version: int) -> None:
@@ -184,7 +188,7 @@ def _typed(fields: Any, types: tuple[type, ...]) -> Any:
 
 def _pack_call(call: Call) -> list[Any]:
     # Offsets, and no trailing defaults, keep the usual record under 100 bytes.
-    fields = [*call]
+    fields = [*call] if any(call[_USUAL:]) else [*call[:_USUAL]]
     fields[3:5] = call.due - call.stamp, call.wake - call.due
     while len(fields) > _REQUIRED and not fields[-1]:
         fields.pop()

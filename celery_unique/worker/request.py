@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
@@ -40,9 +41,11 @@ class UniqueRequest(Request):  # type: ignore[misc]
         if self.arrival:
             if self.arrival.call.flags & FOREIGN:
                 fields[HEADER] = encode_ticket(self.arrival.key, self.arrival.call)
-            watch = weakref.WeakMethod(self._watch)
-            with best_effort("open the lock store"):  # The pool raises this as the task's failure.
-                self.guard.locks.chores.add(lambda: (method := watch()) is None or method())
+            alive = weakref.ref(self)
+            with suppress(Exception):  # A store that cannot be opened is reported from the pool.
+                self.guard.locks.chores.add(
+                    lambda: (request := alive()) is None or request._watch()
+                )
 
     def revoked(self) -> bool:
         expired = self.expires and self.maybe_expire()
