@@ -139,7 +139,9 @@ def test_an_abortable_task_stays_abortable(define, bases):
     assert task.is_aborted(task_id=first.id)
 
 
-def test_a_cooldown_that_outlives_its_result_does_not_hang(define, in_process_worker, monkeypatch):
+def test_a_cooldown_that_outlives_its_result_does_not_hang(
+    define, new_app, in_process_worker, monkeypatch
+):
     task = define(unique_cooldown=100)
     first = task.delay(1, "value")
     with in_process_worker():
@@ -147,8 +149,10 @@ def test_a_cooldown_that_outlives_its_result_does_not_hang(define, in_process_wo
     monkeypatch.setattr(results, "SAVING_TIME", 0.1)
     assert task.delay(1, "value").get() == "value"
     first.forget()
+    # Another client: before Celery 5.7, this one keeps a forgotten value in a buffer.
+    elsewhere = define(on=new_app(), unique_cooldown=100)
     with pytest.raises(ResultUnavailableError, match="expired or been forgotten"):
-        task.delay(1, "value").get()
+        elsewhere.delay(1, "value").get()
 
 
 def test_a_duplicate_gets_the_result_after_an_earlier_wait_gave_up(define, in_process_worker):
