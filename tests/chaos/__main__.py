@@ -4,6 +4,7 @@ python -m tests.chaos --minutes 10 --kills 200
 """
 
 import argparse
+import logging
 import shutil
 import statistics
 import sys
@@ -45,6 +46,7 @@ def main():
     if not arguments.minutes > 0 or arguments.kills < 0:
         parser.error("--minutes must be above 0, and --kills at least 0")
 
+    logging.getLogger("celery_unique").setLevel(logging.ERROR)  # Recoveries are expected here.
     directory = tempfile.mkdtemp(prefix="chaos-")
     print(f"The journal and the logs are in {directory}, and stay there if a check fails.")
     history = storm.run(directory, arguments.minutes * 60, arguments.kills, arguments.seed)

@@ -12,8 +12,8 @@ from tests.chaos.history import History
 from tests.support.deployment import Deployment
 from tests.support.processes import wait_until
 
-LEASE = 2
-VISIBILITY_TIMEOUT = 10  # Long enough that keys have to recover without the broker's help.
+LEASE = 3  # Celery may take 5 seconds to notice a dead child, and two leases must cover that.
+VISIBILITY_TIMEOUT = 15  # Long enough that keys have to recover without the broker's help.
 WORKERS, CHILDREN = 3, 3
 ITEMS = ("a", "b")
 CALLS_PER_SECOND = 16
@@ -40,7 +40,7 @@ class Storm:
         self.result_ids = set()
         self.calls = 0
         self.read = 0
-        self.busy = set()
+        self.busy, self.dead = set(), set()
 
     def rage(self, seconds, kills):
         began, killed, redelivered = time.monotonic(), 0, 0
@@ -106,6 +106,7 @@ class Storm:
         worker, child = self.chance.choice(victims)
         pids = [worker.pid, *worker.children()] if whole else [child]
         self.journal.record("kill", pids=pids, whole=whole)
+        self.dead.update(pids)
         if whole:
             worker.kill()
             worker.start()
@@ -118,10 +119,10 @@ class Storm:
         for entry in entries[self.read :]:
             if entry.event == "start":
                 self.busy.add(entry.pid)
-            elif entry.event in ("end", "kill"):
-                self.busy -= set(entry.pids if entry.event == "kill" else [entry.pid])
+            elif entry.event == "end":
+                self.busy.discard(entry.pid)
         self.read = len(entries)
-        return self.busy
+        return self.busy - self.dead
 
     def redeliver(self, **options):
         """Kombu's own restoring of old messages, which a worker does only every 100 seconds."""

@@ -4,6 +4,7 @@ import time
 
 from celery import signals
 from celery.worker.request import Request
+from kombu.transport import redis
 
 from celery_unique import UniqueTask
 from tests.support.app import make_app, record, recorded_run
@@ -17,7 +18,7 @@ MODES = {
 ACKS = {"early": {}, "late": {"acks_late": True, "reject_on_worker_lost": True}}
 NAMES = [f"{ack}.{mode}" for ack in ACKS for mode in MODES]
 
-app = make_app()
+app = make_app(broker_transport=f"{__name__}:RecordedTransport")
 
 
 class RecordedRequest(Request):
@@ -44,3 +45,14 @@ for _ack, _ack_options in ACKS.items():
 @signals.before_task_publish.connect(weak=False, dispatch_uid="chaos")
 def _record_sending(headers, **_):
     record("sending", task_id=headers["id"])
+
+
+class RecordedChannel(redis.Channel):
+    def _do_restore_message(self, payload, *args):
+        # A requeue or a redelivery hands a message to Redis too, and kombu has no signal for it.
+        record("sending", task_id=payload["headers"]["id"])
+        super()._do_restore_message(payload, *args)
+
+
+class RecordedTransport(redis.Transport):
+    Channel = RecordedChannel
