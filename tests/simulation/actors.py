@@ -196,7 +196,10 @@ class Actors:
         self.referee.begins(delivery, call)
         if self._has_sequel(habits.follow_up):
             world.spawn(self.caller(follows=delivery), mortal=False)
-        yield from self._hold(delivery, world.up_to(world.pick(RUN_TIMES)))
+        duration = world.up_to(world.pick(RUN_TIMES))
+        if world.now < world.down_until and world.chance() < 0.3:
+            duration += world.down_until - world.now + SECOND  # It outlasts the store's outage.
+        yield from self._hold(delivery, duration)
         if world.strikes(habits.kill):
             yield from self._kill(delivery, message, sent, call)
             return

@@ -56,10 +56,10 @@ class World:
         self.expires_at = 0
         self._raw, self._record = None, EMPTY
         self._agenda, self._order = [], itertools.count()
-        self._down_from = self._down_until = 0
+        self._down_from = self.down_until = 0
         if self.faults.outage:
             self._down_from = EPOCH + self.up_to(self.span)
-            self._down_until = self._down_from + self.up_to(3 * LEASE)
+            self.down_until = self._down_from + self.up_to(3 * LEASE)
             self._frozen = self.chance() < 0.5
 
     def up_to(self, limit):
@@ -100,7 +100,7 @@ class World:
 
     def calm_down(self):
         self.faults = Faults(skew=self.faults.skew)
-        self.now = max(self.now, self._down_until)
+        self.now = max(self.now, self.down_until)
 
     @property
     def record(self):
@@ -113,8 +113,8 @@ class World:
         """Read, decide and swap. A swap loop acts as if it had all happened at one instant."""
         began, now = self.now, self.now + skew
         yield self.latency()
-        if self._down_from <= self.now < self._down_until:
-            left = self._down_until - self.now
+        if self._down_from <= self.now < self.down_until:
+            left = self.down_until - self.now
             if not self._frozen:
                 raise NoReply
             if left > STORE_TIMEOUT:
