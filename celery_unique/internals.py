@@ -1,7 +1,8 @@
-"""Everything that we use of Celery's that it does not document. A test pins each piece."""
+"""Everything that we use of Celery, kombu and Django that they do not document. Tests pin it."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -38,3 +39,20 @@ def is_active(request: Any) -> bool:
 def forget(request: Any) -> None:
     """Take a request that will never run out of this worker's books."""
     _state.task_ready(request)
+
+
+def redis_queue_length(channel: Any, queue: str) -> int:
+    """A passive declaration overlooks `global_keyprefix`, and so finds no queue at all."""
+    length: int = channel._size(queue)
+    return length
+
+
+def redis_unacknowledged(channel: Any) -> set[str]:
+    """The task ids of the messages that workers have taken from Redis and not acknowledged."""
+    entries = channel.client.hscan_iter(channel.global_keyprefix + channel.unacked_key)
+    return {json.loads(raw)[0]["properties"].get("correlation_id") for _, raw in entries}
+
+
+def in_django_transaction(connection: Any) -> bool:
+    """Whether an `atomic` block is open, other than those that `TestCase` wraps a test in."""
+    return not all(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)

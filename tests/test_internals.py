@@ -1,4 +1,4 @@
-"""These fail when Celery changes something undocumented that we rely on."""
+"""These fail when Celery or kombu changes something undocumented that we rely on."""
 
 from types import SimpleNamespace
 
@@ -49,3 +49,22 @@ def test_a_request_is_active_from_its_acceptance_until_it_is_forgotten():
     internals.forget(request)
     assert not internals.is_active(request)
     assert request.id not in state.requests
+
+
+@pytest.mark.parametrize("prefix", ["", "shop:"])
+def test_a_message_on_redis_is_queued_then_unacknowledged_then_gone(redis_server, prefix):
+    with contained_apps(), Celery(broker=redis_server.url) as app:
+        app.conf.broker_transport_options = {"global_keyprefix": prefix}
+        task_id = app.send_task("any", priority=6).id
+        with app.connection_for_read() as broker:
+            channel = broker.default_channel
+
+            def seen():
+                length = internals.redis_queue_length(channel, "celery")
+                return length, internals.redis_unacknowledged(channel)
+
+            assert seen() == (1, set())
+            message = channel.basic_get("celery")
+            assert seen() == (0, {task_id})
+            message.ack()
+            assert seen() == (0, set())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 from celery.app.routes import MapRoute
 
+from celery_unique import internals
 from celery_unique.cli.catalog import Found
 from celery_unique.dispatch.healing import queue_length, queue_of
 
@@ -93,6 +93,4 @@ class Survey:
     @cached_property
     def _unacknowledged(self) -> set[str]:
         with self.app.connection_for_write() as broker:
-            channel = broker.default_channel
-            entries = channel.client.hscan_iter(channel.global_keyprefix + channel.unacked_key)
-            return {json.loads(raw)[0]["properties"].get("correlation_id") for _, raw in entries}
+            return internals.redis_unacknowledged(broker.default_channel)

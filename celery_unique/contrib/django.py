@@ -9,7 +9,7 @@ from weakref import WeakSet
 from django.conf import settings
 from django.db import connections
 
-from celery_unique import signals
+from celery_unique import internals, signals
 
 _warned: WeakSet[Any] = WeakSet()
 
@@ -26,9 +26,7 @@ def _on_skipped(sender: Any, **_: Any) -> None:
 
 def _in_transaction() -> bool:
     return settings.configured and any(
-        not getattr(block, "_from_testcase", False)  # `TestCase` wraps every test in one.
-        for connection in connections.all(initialized_only=True)
-        for block in connection.atomic_blocks
+        map(internals.in_django_transaction, connections.all(initialized_only=True))
     )
 
 
