@@ -212,18 +212,23 @@ def test_one_caller_pays_the_timeout_and_the_log_says_so_once(tasks, store, item
     assert back.endswith("is back")
 
 
-@only("raise")
-def test_what_is_owed_to_the_store_does_not_multiply_the_tries(tasks, journal, store, item):
+@only("wait")
+def test_releases_that_are_owed_cost_one_try_a_tick_and_are_all_made_afterwards(
+    tasks, journal, store, item
+):
+    items = [f"{item} {number}" for number in range(100)]
+    results = [tasks.finished.apply_async((each,), queue="unread") for each in items]
     with outages.stopped(store):
-        for number in range(200):
-            with pytest.raises(StoreError):
-                tasks.finished.delay(f"{item} {number}")  # Each leaves a hold to be undone.
+        for result in results:
+            result.revoke()
         journal.clear()
         began = time.monotonic()
-        journal.wait_for("store failed", count=5, pid=os.getpid())
-        tries = len(journal.entries("store failed", pid=os.getpid()))
+        let_leases_pass(0.5)
+        tries = len(journal.wait_for("store failed", pid=os.getpid()))
         ticks = (time.monotonic() - began) / (LEASE / 12)
-    assert tries <= ticks + 2
+    assert tries <= 3 * (ticks + 1)  # Each of this module's three apps may owe something.
+    wait_for_recovery(tasks)
+    wait_until(lambda: not any(map(tasks.finished.get_lock, items)))
 
 
 def test_a_worker_with_the_wrong_password_keeps_the_call_until_that_is_mended(
