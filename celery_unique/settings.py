@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +17,7 @@ from celery_unique.errors import ConfigurationError
 from celery_unique.record import SECOND
 from celery_unique.rules import Policy
 from celery_unique.stores import Store, broker_namespace
-from celery_unique.stores.schemes import known_kind
+from celery_unique.stores.schemes import checked_options, known_kind
 
 _USUAL = Policy()
 _PREFIX = re.compile(r"[^\s\x00-\x1f\x7f]{1,100}")
@@ -56,7 +55,7 @@ def read_settings(app: Any) -> Settings:
     on_error = get("unique_on_store_error", "wait")
     return Settings(
         backend=_backend(get("unique_backend")),
-        backend_options=_mapping(get("unique_backend_options", {})),
+        backend_options=checked_options(get("unique_backend_options")),
         prefix=_prefix(app, get("unique_prefix")),
         context=_function(get("unique_context")),
         lease=values.duration("unique_lease", get("unique_lease", _USUAL.lease / SECOND), 0.1),
@@ -78,15 +77,6 @@ def _backend(value: Any) -> str | Store | None:
     if value is None or isinstance(value, (str, Store)):
         return value
     raise ConfigurationError(f"unique_backend is a {type(value).__name__}; give a URL or a Store.")
-
-
-def _mapping(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = json.loads(value)
-    if not isinstance(value, Mapping):  # The value may hold a password, so it is not shown.
-        raise ConfigurationError("unique_backend_options must be a dict, or a JSON object as text.")
-    return value
 
 
 def _prefix(app: Any, chosen: Any) -> str:

@@ -68,6 +68,12 @@ def _broker(app: Celery[Any]) -> Any:
         return app.connection_for_write()
     except ValueError:
         raise ConfigurationError(UNREADABLE.replace("store", "broker")) from None
+    except (KeyError, TypeError):
+        raise ConfigurationError(
+            "Celery refuses the broker URL. Check its scheme, and the options in its query."
+        ) from None
+    except ImportError as error:
+        raise ConfigurationError(f"The broker needs {error.name}. Install it.") from error
 
 
 def _kind(broker: Any) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from filelock import FileLock
 
@@ -123,8 +123,9 @@ def _value(path: Path) -> bytes | None:
 
 
 def from_url(url: str, options: dict[str, Any]) -> Store:
+    location, _, query = url.partition("://")[2].partition("?")
+    path, options = unquote(location), dict(parse_qsl(query, keep_blank_values=True)) | options
     refuse_unknown("file", options, ("timeout", "sweep_every"))
-    path = unquote(url.partition("://")[2])
     path = path.removeprefix("localhost") if path.startswith("localhost/") else path
     if not path or "\0" in path:
         raise ConfigurationError("file:// needs a directory, as in file:///var/lib/myapp/unique.")

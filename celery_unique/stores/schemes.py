@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -77,12 +79,12 @@ def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:
 
 
 def checked_options(options: object) -> dict[str, Any]:
-    """Return a copy of the driver options."""
+    """Return a copy of the driver options. They may hold a password, so no error shows them."""
     if options is None:
         return {}
+    if isinstance(options, str):
+        with suppress(ValueError):
+            options = json.loads(options)
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
-        raise ConfigurationError(
-            f"unique_backend_options must be a dict of option names, not this "
-            f"{type(options).__name__}."
-        )
+        raise ConfigurationError("unique_backend_options must be a dict, or a JSON object as text.")
     return dict(options)

@@ -38,6 +38,7 @@ _FIXES = {
     r"invalid connection option|invalid \w+ value|unexpected keyword|invalid keyword": (
         "Check the URL's query and connect_args."
     ),
+    r"not supported between instances": "Give create_engine's numbers as numbers, not as text.",
     r"unsupported startup parameter": (
         "Behind PgBouncer, set unique_backend_options = {'connect_args': {'options': ''}}."
     ),
@@ -46,6 +47,8 @@ _FIXES = {
 
 def fix_for(error: Exception) -> str | None:
     """Say how to mend the configuration behind an error, or nothing if it is an outage."""
+    if isinstance(error, FileNotFoundError):  # A missing socket comes as the driver's own error.
+        return "Check the files that the TLS options name."
     return next((fix for pattern, fix in _FIXES.items() if re.search(pattern, str(error))), None)
 
 
@@ -106,8 +109,8 @@ def new_engine(url: sa.URL, timeout: float, options: Mapping[str, Any]) -> sa.En
         ) from error
     except (TypeError, ValueError, sa.exc.SQLAlchemyError) as error:
         raise ConfigurationError(
-            f"An SQL store option is wrong: {error} The store takes table, schema, create_table, "
-            f"timeout, sweep_every and the arguments of SQLAlchemy's create_engine."
+            f"An SQL store option is wrong: {str(error).rstrip('.')}. The store takes table, "
+            f"schema, create_table, timeout, sweep_every and the arguments of create_engine."
         ) from None
     if engine.dialect.is_async:
         raise ConfigurationError(f"The SQL store needs a blocking driver, not {engine.driver}.")

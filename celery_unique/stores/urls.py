@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 from kombu.utils.url import url_to_parts
 
 from celery_unique.errors import ConfigurationError
+from celery_unique.record import SECOND
+from celery_unique.values import duration
 
 #: Seconds that any store waits for a connection or a reply, unless told otherwise.
 TIMEOUT = 2.0
@@ -68,13 +69,7 @@ def refuse_unknown(store: str, given: Iterable[str], known: Collection[str]) -> 
 
 
 def seconds(name: str, value: Any) -> float:
-    """Read a duration option, which may have come from a URL or the environment as text."""
-    try:
-        if 0 < float(value) < math.inf:
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise ConfigurationError(f"The store option {name} must be a positive number of seconds.")
+    return duration(f"The store option {name}", value) / SECOND
 
 
 def flag(name: str, value: Any) -> bool:

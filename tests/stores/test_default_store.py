@@ -1,6 +1,7 @@
 """With no `unique_backend`, the store is one that the whole app already shares."""
 
 import ssl
+import sys
 import traceback
 import uuid
 
@@ -76,6 +77,8 @@ def test_a_network_broker_never_gets_a_store_of_one_host(backend):
     ("broker", "backend", "advice"),
     [
         ("redis://:hunter2/x@h", None, "broker URL cannot be read"),
+        ("reddis://:hunter2@h", None, "Check its scheme"),
+        ("redis://:hunter2@h?colour=red", None, "options in its query"),
         (RABBIT, "redis://:hunter2/x@h", "percent-encode"),
         (RABBIT, "rediss://:hunter2@h", "ssl_cert_reqs"),
     ],
@@ -85,6 +88,12 @@ def test_a_url_that_celery_refuses_is_not_repeated(broker, backend, advice):
     with pytest.raises(ConfigurationError, match=advice) as caught:
         default_store(app)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_broker_without_its_driver_names_the_driver(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kombu.transport.etcd", None)
+    with pytest.raises(ConfigurationError, match=r"broker needs kombu\.transport\.etcd"):
+        default_store(app_with("etcd://h"))
 
 
 def test_both_ends_of_a_filesystem_broker_share_a_store(tmp_path):

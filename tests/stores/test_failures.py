@@ -178,6 +178,23 @@ def test_a_wrong_sentinel_option_is_no_outage_even_with_a_sentinel_down(connect,
         write(connect("sentinel", **options))
 
 
+def test_a_missing_certificate_file_is_no_outage(servers):
+    store = open_store(f"{servers('mariadb').url}?ssl_ca=/no/such.pem")
+    with pytest.raises(ConfigurationError, match="files that the TLS options name"):
+        store.get("key")
+
+
+def test_a_missing_database_socket_is_an_outage(tmp_path):
+    with pytest.raises(StoreError):
+        open_store(f"db+mysql+pymysql:///app?unix_socket={tmp_path}/gone").get("key")
+
+
+def test_an_engines_number_given_as_text_is_no_outage(tmp_path):
+    store = open_store(f"db+sqlite:///{tmp_path}/a.db", {"pool_recycle": "300"})
+    with pytest.raises(ConfigurationError, match="numbers, not as text"):
+        store.get("key")
+
+
 def test_too_few_sentinels_are_an_outage(connect):
     with raises(StoreError):
         write(connect("sentinel", min_other_sentinels="2"))

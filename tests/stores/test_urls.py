@@ -47,7 +47,7 @@ SPELLINGS = {
         "dynamodb://id:hunter2@eu-west-1/celery_unique?read=5&write=5&ttl_seconds=60",
     ],
     "dynamodb://127.0.0.1:8000/locks": ["dynamodb://@localhost:8000/locks"],
-    "file:///srv/my locks": ["file:///srv/my locks/", "file://localhost/srv/my%20locks"],
+    "file:///srv/my locks": ["file:///srv/my locks/", "file://localhost/srv/my%20locks?timeout=5"],
 }
 
 
@@ -90,7 +90,7 @@ def test_memory_stores_share_their_data_by_url():
         ("redis://:hunter2@a;redis://:hunter2@b", None, "sentinel://"),
         ("redis://:hunter2@h?pasword=hunter2", None, "pasword"),
         ("redis://h", {"visibility_timeout": 60}, "visibility_timeout"),
-        ("redis://h", {"socket_timeout": "soon"}, "socket_timeout must be a positive number"),
+        ("redis://h", {"socket_timeout": "soon"}, "socket_timeout is 'soon'; give seconds"),
         ("rediss://h?ssl_cert_reqs=maybe", None, "required, optional or none"),
         ("rediss://h", {"ssl_ca_certs": "/no/such.pem"}, "ssl_ca_certs must name a file"),
         ("redis+socket://run/r.sock", None, "absolute"),
@@ -117,7 +117,8 @@ def test_memory_stores_share_their_data_by_url():
         ("dynamodb://eu-west-1", {"endpoint_url": "h:8000"}, "https://"),
         ("dynamodb://eu-west-1?colour=red", None, "colour"),
         ("file://", None, "needs a directory"),
-        ("file:///srv", {"timeout": 0}, "positive number"),
+        ("file:///srv", {"timeout": 0}, "timeout is 0; give seconds"),
+        ("file:///srv?colour=red", None, "colour"),
         ("memory://", {"timeout": 1}, "takes none"),
     ],
 )
