@@ -65,6 +65,19 @@ def test_replaced_calls_show_as_revoked_and_the_last_as_succeeded(monitor, tasks
         monitor.wait_for(result.id, "REVOKED")
 
 
+def test_a_dropped_message_is_sent_and_logged_once(monitor, deployment, tasks, journal, item):
+    # An id that the caller chose is not revoked by broadcast, so only the record can stop it.
+    old = tasks.debounce.apply_async((item, "old"), countdown=0, queue=item, task_id=f"old-{item}")
+    monitor.wait_for(tasks.debounce.delay(item, "new").id, "SUCCESS")
+    deployment.consume(item)
+    monitor.wait_for(old.id, "REVOKED")
+    assert len(journal.entries("failed on message_dropped", task_id=old.id)) == 1
+    line = (
+        f"debounce[{old.id}] dropped on {tasks.debounce.lock_key(item)}: a newer call replaced it"
+    )
+    assert deployment.workers[0].logs().count(line) == 1
+
+
 def test_a_skipped_call_with_its_own_id_shows_as_revoked(monitor, deployment, tasks):
     gate, holder = hold(deployment, tasks.finished)
     own_id = uuid.uuid4().hex

@@ -16,5 +16,6 @@ def fail(signal, task_id, **_):
 
 @celery_signals.worker_init.connect
 def connect(**_):
-    for name in ("task_skipped", "task_put_off", "run_started", "lock_lost", "lock_recovered"):
+    names = ("task_skipped", "task_put_off", "message_dropped", "run_started")
+    for name in (*names, "lock_lost", "lock_recovered"):
         getattr(signals, name).connect(fail)
