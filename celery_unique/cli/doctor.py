@@ -18,7 +18,7 @@ from celery_unique import keys
 from celery_unique.cli import FOUND_FAULT, options, output
 from celery_unique.cli.catalog import Catalog
 from celery_unique.cli.survey import Survey
-from celery_unique.errors import UniqueError
+from celery_unique.errors import StoreError, UniqueError
 from celery_unique.guard import Guard
 from celery_unique.record import SECOND
 from celery_unique.rules import Mode
@@ -53,7 +53,7 @@ def command(timeout: float, as_json: bool) -> None:
         tasks = {name: _effective(guard) for name, guard in catalog.guards.items()}
         findings.extend(_examine(catalog, Survey(catalog.app, timeout)))
     except UniqueError as error:
-        findings.append(Finding("fail", "settings", *_with_fix(error, "Correct it.")))
+        findings.append(Finding("fail", "settings", *_with_fix(error)))
     healthy = all(finding.level != "fail" for finding in findings)
     if as_json:
         listed = [finding._asdict() for finding in findings]
@@ -84,8 +84,10 @@ def _examine(catalog: Catalog, survey: Survey) -> Iterator[Finding]:
                 mark = os.urandom(8).hex().encode()
                 store.swap(key, store.get(key), mark, survey.timeout + 60)
                 marks[store] = mark
+            except StoreError as error:
+                yield Finding("fail", "store", str(error), "Start it, or correct its URL.")
             except UniqueError as error:
-                yield Finding("fail", "store", *_with_fix(error, "Start it, or correct its URL."))
+                yield Finding("fail", "store", *_with_fix(error))
         asked = time.time()
         replies = survey.ask("unique_probe", token=token)
     finally:
@@ -123,7 +125,7 @@ def _store(store: Store, key: str, lease: int) -> Iterator[Finding]:
             yield Finding("ok", "store", f"{store} answers, and swaps atomically.")
     for hazard in store.hazards():
         # A server that will not tell its settings may well be sound.
-        yield Finding("warn" if "refuses" in hazard else "fail", "eviction", *_with_fix(hazard, ""))
+        yield Finding("warn" if "refuses" in hazard else "fail", "eviction", *_with_fix(hazard))
     asked, clock = time.time(), store.clock()
     if clock is not None:
         yield _clock(store, clock, asked, time.time(), lease)
@@ -131,8 +133,8 @@ def _store(store: Store, key: str, lease: int) -> Iterator[Finding]:
 
 def _shared(worker: str, view: dict[str, str], store: Store, mark: bytes, prefix: str) -> Finding:
     if "problem" in view:
-        message, fix = _with_fix(view["problem"], "Let that host reach the store.")
-        return Finding("fail", "sharing", f"{worker}: {message}", fix)
+        fix = "Let that host reach the store, with the same settings as this one."
+        return Finding("fail", "sharing", f"{worker}: {view['problem']}", fix)
     if view["prefix"] != prefix:
         message = f"{worker} has the prefix {view['prefix']}, and this host {prefix}."
         return Finding("fail", "sharing", message, "Set the same unique_prefix everywhere.")
@@ -160,10 +162,10 @@ def _retention(retention: int, visibility: float) -> Finding:
     return Finding("fail", "retention", message, fix)
 
 
-def _with_fix(problem: object, otherwise: str) -> tuple[str, str]:
-    """Our errors name their fix in a second sentence, where they know one."""
+def _with_fix(problem: object) -> tuple[str, str]:
+    """A wrong setting or a hazard names its fix in a last sentence, where it knows one."""
     message, _, fix = str(problem).rpartition(". ")
-    return (f"{message}.", fix) if message else (fix, otherwise or "Change that setting.")
+    return (f"{message}.", fix) if message else (fix, "Correct that setting.")
 
 
 def _effective(guard: Guard) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import pytest
 
 from celery_unique.stores import MemoryStore
 from tests.cli.running import BRIEFLY, SHOP, eventually, unique, unique_json
+from tests.support.processes import free_port
 
 
 def findings(report, level):
@@ -44,7 +45,7 @@ def test_each_worker_that_differs_is_named(deploy, tmp_path):
         {"SHOP_UNIQUE_BACKEND": f"file://{tmp_path}"},
         {"SHOP_UNIQUE_PREFIX": "staging"},
         {"SHOP_SKEW": "-60"},
-        {"SHOP_UNIQUE_BACKEND": "nonsense://"},
+        {"SHOP_UNIQUE_BACKEND": f"redis://127.0.0.1:{free_port()}"},
         {},
     ]
     for environment in environments:
@@ -62,7 +63,8 @@ def test_each_worker_that_differs_is_named(deploy, tmp_path):
     assert "unique_prefix" in prefix["fix"]
     assert clock["message"].startswith("worker3@test is ")
     assert "behind" in clock["message"]
-    assert broken["message"].startswith("worker4@test: nonsense:// is not a store")
+    assert broken["message"].startswith("worker4@test: redis://127.0.0.1:")
+    assert broken["fix"].startswith("Let that host reach the store")
 
 
 def test_a_store_on_one_host_is_warned_of_before_any_worker_is_up(deploy, tmp_path):
@@ -93,6 +95,12 @@ def test_a_retention_below_twice_the_visibility_timeout_fails(deploy):
 
 def test_a_wrong_setting_fails(deploy):
     assert "unique_lease" in only_failure(deploy(SHOP, unique_lease="soon"))["message"]
+
+
+def test_a_dead_store_fails_with_a_fix_of_ours_and_not_the_drivers_words(deploy):
+    failure = only_failure(deploy(SHOP, unique_backend=f"redis://127.0.0.1:{free_port()}"))
+    assert "Connection refused" in failure["message"]
+    assert failure["fix"] == "Start it, or correct its URL."
 
 
 class Careless(MemoryStore):
