@@ -35,10 +35,13 @@ class Found(NamedTuple):
 
 class Catalog:
     def __init__(self) -> None:
-        self.app = app = click.get_current_context().obj.app
+        ctx = click.get_current_context()
+        self.app = app = ctx.obj.app
         with redirect_stdout(sys.stderr):  # A module that prints must not spoil the JSON.
             app.loader.import_default_modules()
             self.guards: dict[str, Guard] = guards_of(app)
+        if not self.guards and not ctx.find_root().params.get("app"):
+            raise Failure("No unique task was found; name the app, as in `celery -A app unique`.")
         self.settings = Runtime.of(app).settings
 
     def stores(self, names: Iterable[str] = ()) -> dict[Locks, list[str]]:

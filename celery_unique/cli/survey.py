@@ -65,7 +65,9 @@ class Survey:
         if not lock or not guard or lock.run or lock.state == "cooling down":
             return None
         by_name = all(isinstance(route, MapRoute) for route in self.app.amqp.routes)
-        if found.arguments or by_name or lock.call.queue:
+        # Where the key ignores some arguments, the holder's may not be those that were given.
+        by_arguments = found.arguments and not guard.options.identity.chosen
+        if by_arguments or by_name or lock.call.queue:
             with self.checking("the task's route"):
                 return queue_of(guard, lock.call, *found.arguments or ())
         return None

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from kombu import Exchange, Queue
 
+from celery_unique import UniqueTask
 from tests.cli.running import BRIEFLY, SHOP, refusal, shown, unique, unique_json
 from tests.support.processes import free_port
 from tests.support.redis_server import RedisServer
@@ -64,6 +66,23 @@ def test_a_route_that_depends_on_arguments_is_not_guessed(deploy):
     facts = shown(deployment, "no consumer", deployment.tasks.report, 1, answered=False)
     assert "-Q q1" in facts["advice"]
     assert unique_json(deployment, "release", "--orphans", "--yes", *BRIEFLY) == []
+
+
+def test_a_holder_is_not_looked_for_by_arguments_that_its_key_ignores(deploy):
+    deployment = deploy(SHOP)
+    deployment.app.conf.task_routes = lambda name, args, *_, **__: {"queue": args[1]}
+    deployment.app.amqp.flush_routes()
+    deployment.app.amqp.router = deployment.app.amqp.Router()
+    result = deployment.tasks.invoice.delay("acme", "may")
+    unique(deployment, "release", "shop.invoice", "--args", '["acme", "june"]', *BRIEFLY)
+    assert result.state == "PENDING"
+
+
+def test_a_forgotten_app_is_asked_for(tmp_path):
+    command = [sys.executable, "-m", "celery", "--broker", "memory://", "unique", "list"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "celery -A app unique" in done.stderr
 
 
 def test_without_remote_control_no_message_is_called_an_orphan(deploy):
@@ -125,3 +144,27 @@ def test_other_celery_commands_load_little_of_ours():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     parts = ["", ".cli", ".errors", ".internals", ".worker", ".worker.control"]
     assert done.stdout.split() == [f"celery_unique{part}" for part in parts]
+
+
+def test_a_queued_message_is_found_under_the_brokers_key_prefix(deploy):
+    deployment = deploy(SHOP, broker_transport_options={"global_keyprefix": "shop:"})
+    result = deployment.tasks.report.delay(1)
+    assert unique_json(deployment, "release", "--orphans", "--yes", *BRIEFLY) == []
+    shown(deployment, "no consumer", deployment.tasks.report, 1, answered=False)
+    assert result.state == "PENDING"
+
+
+@pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")
+@pytest.mark.parametrize("named_by", ["call", "task"])
+def test_a_message_routed_by_its_exchange_is_no_orphan(deploy, named_by):
+    deployment, route = deploy(SHOP), {"exchange": "media", "routing_key": "video"}
+    task = deployment.tasks.report
+    with deployment.app.connection_for_write() as broker:
+        Queue("films", Exchange("media"), "video", channel=broker.default_channel).declare()
+    if named_by == "task":
+        task = deployment.app.task(task.run, base=UniqueTask, name="film", shared=False, **route)
+    result = task.apply_async((1,), **(route if named_by == "call" else {}))
+    assert deployment.redis.client.llen("films") == 1
+    assert unique_json(deployment, "release", "--orphans", "--yes", *BRIEFLY) == []
+    shown(deployment, "unknown", task, 1, answered=False)
+    assert result.state == "PENDING"

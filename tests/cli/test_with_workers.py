@@ -141,6 +141,18 @@ def test_a_dead_workers_run_is_an_orphan_but_a_message_that_it_took_is_not(deplo
     assert tasks.report.get_lock(1).task_id == taken.id
 
 
+def test_a_message_sent_by_name_is_looked_for_in_the_queue_that_it_came_from(deploy):
+    deployment = deploy(SHOP)
+    worker = deployment.start_worker(concurrency=1, queues="drafts")
+    result = deployment.app.send_task("shop.save", (1, "text"), queue="drafts")
+    deployment.journal.wait_for("postrun", task_id=result.id)
+    worker.stop()
+    assert deployment.redis.client.llen("drafts") == 1
+    assert unique_json(deployment, "release", "--orphans", "--yes", *BRIEFLY) == []
+    facts = shown(deployment, "no consumer", deployment.tasks.save, 1, "", answered=False)
+    assert "-Q drafts" in facts["advice"]
+
+
 def test_messages_are_traced_on_rabbitmq(deploy, tmp_path):
     with rabbitmq_server(tmp_path) as url:
         store = f"file://{tmp_path}/locks"
