@@ -21,6 +21,7 @@ IGNORED: Final = 4  # Its result is not stored.
 NAMED: Final = 8  # Its caller chose the task id, and may use it again.
 UNSEEN: Final = 16  # It was published without the store's answer.
 FOREIGN: Final = 32  # It came without a ticket and has yet to be admitted.
+ROUTED: Final = 64  # It went by an exchange or a routing key, so its queue may be any.
 
 
 class Call(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 from celery import states
 from kombu.exceptions import ChannelError
 
-from celery_unique import results, rules, signals
+from celery_unique import internals, results, rules, signals
 from celery_unique.dispatch.order import Order
 from celery_unique.errors import StoreError
 from celery_unique.guard import Guard
 from celery_unique.publishing import with_ticket
-from celery_unique.record import IGNORED, NAMED, SECOND, Call
+from celery_unique.record import IGNORED, NAMED, ROUTED, SECOND, Call
 from celery_unique.rules import Action
 
 # The copy is the holder's call with this call's arguments, so these stay behind.
@@ -43,9 +43,12 @@ def heal(order: Order, overdue: Call) -> bool:
 
 
 def queue_of(guard: Guard, call: Call, args: Any = (), kwargs: Any = None) -> Any:
-    """The `kombu.Queue` that a call's message went to."""
+    """The `kombu.Queue` that a call's message went to, or `None` if that is not known."""
     task = guard.app.tasks.get(call.task, guard.task)
     named = {"queue": call.queue or getattr(task, "queue", None)}
+    by_exchange = getattr(task, "exchange", None) or getattr(task, "routing_key", None)
+    if not named["queue"] and (by_exchange or call.flags & ROUTED):
+        return None
     return guard.app.amqp.router.route(named, task.name, args, kwargs, task).get("queue")
 
 
@@ -55,10 +58,12 @@ def queue_length(app: Any, queue: Any) -> int | None:
         return None
     with results.best_effort(f"count the queue {queue.name}"), app.connection_for_write() as broker:
         broker.ensure_connection(max_retries=1, interval_start=0)
+        if broker.transport.driver_type == "redis":
+            return internals.redis_queue_length(broker.default_channel, queue.name)
         try:
             length: int = broker.default_channel.queue_declare(queue.name, passive=True)[1]
         except ChannelError:
-            return 0  # On Redis an empty queue does not exist.
+            return 0  # The queue does not exist.
         return length
     return None
 

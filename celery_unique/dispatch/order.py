@@ -13,7 +13,7 @@ from celery_unique import keys
 from celery_unique.canonical import NoStableForm, canonical, digest
 from celery_unique.guard import Guard
 from celery_unique.options import read_call_options
-from celery_unique.record import COPIES, EMPTY, IGNORED, NAMED, SECOND, TURN, Call, Record
+from celery_unique.record import COPIES, EMPTY, IGNORED, NAMED, ROUTED, SECOND, TURN, Call, Record
 from celery_unique.rules import Mode
 
 # Options that say when or through what a call is sent, and not what it asks for.
@@ -49,6 +49,7 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
         task_id, queue = options.get("task_id"), queue_name(options.get("queue") or "")
         flags |= TURN if _in_workflow(guard, options) else 0
         flags |= NAMED if task_id else 0
+        flags |= ROUTED if options.get("exchange") or options.get("routing_key") else 0
         due = due_time(options, now)
         flags |= COPIES if due > now else 0
     if options.get("ignore_result", task.ignore_result):

@@ -16,6 +16,7 @@ from celery_unique.record import (
     FOREIGN,
     IGNORED,
     NAMED,
+    ROUTED,
     SECOND,
     TURN,
     Call,
@@ -89,6 +90,8 @@ def _issue(guard: Guard, request: Any, must_run: bool) -> Ticket:
     if request.eta:
         due = max(round(request.eta.timestamp() * SECOND), now)
     flags = FOREIGN | NAMED | (TURN if turn else 0) | (COPIES if request.eta or debounced else 0)
+    route = request.delivery_info or {}
+    flags |= ROUTED if route.get("exchange") else 0
     call = Call(
         id=str(request.id),
         # Copies of a countdown message share both; a later call under the same id does not.
@@ -101,6 +104,7 @@ def _issue(guard: Guard, request: Any, must_run: bool) -> Ticket:
         fingerprint=keys.new_token() if debounced else "",
         expires=round(request.expires.timestamp() * SECOND) if request.expires else 0,
         attempt=attempt,
+        queue="" if flags & ROUTED else route.get("routing_key") or "",
         task=keys.unspelled(guard.task.name, guard.scope),
         reply_to=(request.reply_to or "") if guard.replies_to_caller else "",
     )
