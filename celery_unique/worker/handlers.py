@@ -50,7 +50,7 @@ def call(task: Any, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 def end_before_replacement(task: Any) -> None:
     """The replacement may store this call's result before this run has unwound."""
     if delivery := _delivery_of(task):
-        delivery.end(Ending(unsaved=True))
+        delivery.end(Ending(unsaved=True, linger=delivery.guard.policy.lease))
 
 
 def _end_before_result(delivery: Delivery | None, error: Exception | None) -> None:

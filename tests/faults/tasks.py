@@ -47,8 +47,8 @@ def work(self, item, note=None, *, gate=None, seconds=0, keep_gil=0, ending="ret
             raise Reject(requeue=True)
         if ending == "interrupt":
             raise Interrupt
-    if ending == "replace":  # The hold ends as `replace` is called, so the run must too.
-        raise self.replace(self.si(item, f"{note} again"))
+        if ending == "replace":
+            raise self.replace(self.si(item, f"{note} again"))
     return note
 
 
