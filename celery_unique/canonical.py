@@ -6,11 +6,12 @@ import dataclasses
 import json
 import sys
 from base64 import urlsafe_b64encode
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from hashlib import sha256
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -18,7 +19,8 @@ from uuid import UUID
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 
-SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_FEW = 8
 _TEXT = frozenset({str})
 _TAG = "\0"  # Marks our own forms. A user's dict with this key is written as pairs.
 _dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
@@ -26,6 +28,10 @@ _dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=
 
 class NoStableForm(Exception):
     """The message completes the sentence "an argument ..."."""
+
+
+class LongText(bytes):
+    """Text that is quicker to hash as it is than to write as JSON."""
 
 
 def canonical(value: Any) -> str:
@@ -48,6 +54,10 @@ def is_model(value: Any) -> bool:
     return pydantic is not None and isinstance(value, pydantic.BaseModel)
 
 
+def _are_names(keys: Collection[Any]) -> bool:
+    return _TEXT.issuperset(map(type, keys)) and _TAG not in keys
+
+
 class _Walk:
     """Turns a value into plain JSON data, within the limits."""
 
@@ -57,13 +67,13 @@ class _Walk:
         self._seen = 0
 
     def plain(self, value: Any, depth: int) -> Any:
-        if type(value) in SCALARS:
+        if type(value) in _SCALARS:
             return value
         if isinstance(value, (list, tuple)):
             return self._items(value, depth)
         if isinstance(value, (dict, Mapping)):
             values = self._items(list(value.values()), depth)
-            if _TEXT.issuperset(map(type, value)) and _TAG not in value:
+            if _are_names(value):
                 return dict(zip(value, values, strict=True))
             keys = self._items(list(value), depth)
             if all(isinstance(key, str) and key != _TAG for key in keys):
@@ -74,14 +84,35 @@ class _Walk:
         return {_TAG: self._tagged(value, depth)}
 
     def _items(self, items: list[Any] | tuple[Any, ...], depth: int) -> Any:
+        self._limit(len(items), depth)
         self._seen += len(items)
+        if _SCALARS.issuperset(map(type, items)):
+            return items
+        if len(items) > _FEW and (rows := self._rows(items, depth + 1)):
+            return rows
+        return [item if type(item) in _SCALARS else self.plain(item, depth + 1) for item in items]
+
+    def _rows(self, rows: Any, depth: int) -> Any:
+        """What `plain` gives for each of many lists or plain dicts, in one pass."""
+        kinds = set(map(type, rows))
+        keyed = kinds == {dict} and _are_names(set(chain.from_iterable(rows)))
+        if not keyed and not kinds <= {list, tuple}:
+            return None
+        self._limit(sum(map(len, rows)), depth)  # Before the cells are gathered.
+        cells = list(chain.from_iterable(map(dict.values, rows) if keyed else rows))
+        converted = self._items(cells, depth)
+        if converted is cells:
+            return rows
+        rest = iter(converted)
+        if keyed:
+            return [dict(zip(row, rest, strict=False)) for row in rows]
+        return [list(islice(rest, len(row))) for row in rows]
+
+    def _limit(self, more: int, depth: int) -> None:
         if depth > MAX_DEPTH + 1:  # Callers wrap the arguments in two levels of their own.
             raise NoStableForm(f"is nested more than {MAX_DEPTH} levels deep, or contains itself")
-        if self._seen > MAX_VALUES:
+        if self._seen + more > MAX_VALUES:
             raise NoStableForm(f"holds more than {MAX_VALUES:,} values")
-        if SCALARS.issuperset(map(type, items)):
-            return items
-        return [self.plain(item, depth + 1) for item in items]
 
     def _tagged(self, value: Any, depth: int) -> list[Any]:
         for kind in (UUID, Decimal, PurePath):
@@ -92,7 +123,7 @@ class _Walk:
         if isinstance(value, timedelta):
             return ["timedelta", value.days, value.seconds, value.microseconds]
         if isinstance(value, (bytes, bytearray, memoryview)):
-            return ["bytes", sha256(value).hexdigest()]
+            return ["text" if type(value) is LongText else "bytes", sha256(value).hexdigest()]
         if isinstance(value, Set):
             return ["set", sorted(map(_dumps, self._items(list(value), depth)))]
         # The module is left out: it is `__main__` in one process and not in another.

@@ -12,8 +12,10 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
-from celery_unique.canonical import SCALARS, NoStableForm, canonical, holds_set, is_model
+from celery_unique.canonical import LongText, NoStableForm, canonical, holds_set, is_model
 from celery_unique.errors import ConfigurationError
+
+LONG_TEXT = 4096
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -67,7 +69,7 @@ class Identity:
         """Every argument. Defaults are left out, so a new parameter with one changes no key."""
         required, optional = [], {}
         for name, value in given.items():  # They come in the parameters' order.
-            sent = value if type(value) in SCALARS else self._as_sent(name, value)
+            sent = self._as_sent(name, value)
             if name in self._required:
                 required.append(sent)
             elif not self._is_default(name, value):
@@ -92,7 +94,8 @@ class Identity:
                 "return the id, or use () for one key."
             )
         # A tuple of several values gives the key that naming those parameters would.
-        return list(value) if type(value) in (list, tuple) and len(value) > 1 else [value]
+        several = type(value) in (list, tuple) and len(value) > 1
+        return [self._as_sent("", part) for part in (value if several else [value])]
 
     def _value(self, name: str, given: dict[str, Any]) -> Any:
         return given.get(name, self._defaults.get(name))
@@ -109,7 +112,13 @@ class Identity:
 
     def _as_sent(self, name: str, value: Any) -> Any:
         """A model of the annotated class counts as the dict that Celery sends for it."""
-        if is_model(value) and type(value) in self._annotations.get(name, ()):
+        if isinstance(value, str):
+            return LongText(value, "utf-8", "surrogatepass") if len(value) > LONG_TEXT else value
+        if (
+            type(value) is not int
+            and is_model(value)
+            and type(value) in self._annotations.get(name, ())
+        ):
             with suppress(ValueError, NoStableForm):
                 dumped = value.model_dump(mode="json")
                 # Not where the dump masks a secret, or lists a set in this process's order.

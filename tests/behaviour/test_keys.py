@@ -14,7 +14,7 @@ from uuid import UUID
 import pydantic
 import pytest
 from celery import Celery
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from celery_unique import UniqueTask, UnstableKeyError
@@ -238,3 +238,39 @@ def test_the_context_joins_every_key(new_app, define):
         return sync.delay(7).duplicate
 
     assert [call_as(name) for name in "abab"] == [False, False, True, True]
+
+
+class Row(dict):
+    """A subclass is walked on its own, not with the rows beside it."""
+
+
+cells = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=2) | st.uuids() | st.binary(),
+    lambda inner: st.lists(inner, max_size=10) | st.dictionaries(st.text(max_size=1), inner),
+    max_leaves=12,
+)
+rows = st.dictionaries(st.sampled_from(["a", "b", "\0"]), cells, max_size=2)
+
+
+@settings(
+    derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+@given(st.lists(rows, min_size=9, max_size=12))
+def test_a_table_has_the_key_of_its_rows_taken_one_by_one(table):
+    assert key_of(table) == key_of([Row(row) for row in table])
+    lists = [list(row.values()) for row in table]
+    assert key_of(lists) == key_of([type("Cells", (list,), {})(row) for row in lists])
+    assert key_of(table) != key_of([*table[:-1], {**table[-1], "c": 1}])
+
+
+def test_long_texts_differ_from_each_other_and_from_their_bytes():
+    text = "x" * 10_000
+    assert key_of(text) == key_of(item="x" * 10_000)
+    assert len({key_of(text), key_of(text + "\ud800"), key_of(text.encode())}) == 3
+
+
+def test_a_table_that_contains_itself_is_refused():
+    table = []
+    table += [table] * 10
+    with pytest.raises(UnstableKeyError):
+        key_of(table)
