@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
+from kombu.utils.limits import TokenBucket
 
 from celery_unique import internals, keys
 from celery_unique.canonical import NoStableForm
@@ -40,6 +41,9 @@ class Guard:
         self.policy = options.policy._replace(
             lease=settings.lease, retention=settings.retention, max_countdown=settings.max_countdown
         )
+        # How often a replaced call is revoked from the caller, on the workers and in its result.
+        self.broadcasts = TokenBucket(fill_rate=2, capacity=10)
+        self.settlements = TokenBucket(fill_rate=100, capacity=200)
         self._identify_again = lru_cache(256)(
             lambda args, scope: self._identify(args, {}, scope, None)
         )

@@ -5,19 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kombu.utils.limits import TokenBucket
-
 from celery_unique import signals
 from celery_unique.errors import HolderLostError
 from celery_unique.guard import Guard
 from celery_unique.record import FOREIGN, NAMED, SECOND, UNSEEN, Call, Record, Run
 from celery_unique.results import best_effort, settle
 from celery_unique.rules import Mode
-
-# The record is the guarantee, and the worker that drops a replaced message stores REVOKED. Doing
-# these at the call only makes that known sooner, so a fast burst need not pay for them each time.
-_broadcasts = TokenBucket(fill_rate=2, capacity=10)
-_settlements = TokenBucket(fill_rate=100, capacity=200)
 
 
 def skipped(
@@ -51,12 +44,16 @@ def skipped(
 
 
 def replaced(guard: Guard, key: str, old: Call, new: Call) -> None:
-    """A newer debounced call took a pending one's place."""
+    """A newer debounced call took a pending one's place.
+
+    The record is the guarantee, and the worker that drops the message stores REVOKED. What is done
+    here only makes that known sooner, so a fast burst does not pay for it at every call.
+    """
     if old.id != new.id:
-        if old.wake <= new.stamp or _settlements.can_consume(1):  # A late message may be lost.
+        if old.wake <= new.stamp or guard.settlements.can_consume(1):  # A late message may be lost.
             settle(guard, old, f"debounced: replaced by {new.id}")
         # Workers remember a revoked id for hours, so one that may be used again is spared.
-        if not old.flags & NAMED and _broadcasts.can_consume(1) and _can_broadcast(guard.app):
+        if not old.flags & NAMED and guard.broadcasts.can_consume(1) and _can_broadcast(guard.app):
             with best_effort(f"revoke {old.id}"):
                 guard.app.control.revoke(old.id)
     signals.task_debounced.send(guard.task, key=key, task_id=old.id, successor_id=new.id)

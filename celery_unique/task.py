@@ -152,13 +152,11 @@ class UniqueTask(_Task[P, R_co]):
 
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call `delay` once Django's current transaction commits."""
-        self.apply_async_on_commit(args, kwargs)
+        _on_commit(partial(self.delay, *args, **kwargs))
 
     def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
         """Call `apply_async` once Django's current transaction commits."""
-        from django.db import transaction
-
-        transaction.on_commit(partial(self.apply_async, *args, **kwargs))
+        _on_commit(partial(self.apply_async, *args, **kwargs))
 
     def lock_key(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """The key of a call with these arguments."""
@@ -209,3 +207,9 @@ class UniqueTask(_Task[P, R_co]):
     if TYPE_CHECKING:
 
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> UniqueResult[R_co]: ...
+
+
+def _on_commit(call: Callable[[], object]) -> None:
+    from django.db import transaction
+
+    transaction.on_commit(call)

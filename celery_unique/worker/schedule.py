@@ -19,7 +19,7 @@ from celery_unique.record import FOREIGN, TURN
 from celery_unique.rules import Action
 
 SWEEP_DELAY = 0.05
-SWEEPS = 2  # A successor is published before it is recorded, so one look may be too early.
+SWEEPS = 3  # A successor is published before it is recorded, so one look may be too early.
 
 
 class _Held(NamedTuple):
@@ -43,7 +43,7 @@ class Schedule:
         self._guard = guard
         self._consumer = consumer
         self._slots: dict[str, _Slot] = {}
-        self._crowded: dict[str, int] = {}  # How many more sweeps each key gets.
+        self._bursting: dict[str, int] = {}  # How many more sweeps each key gets.
         self._lock = threading.Lock()  # On some transports the timer has its own thread.
         self.timer = _Timer(consumer.timer, self._call_at)
 
@@ -55,13 +55,14 @@ class Schedule:
         if arrival is None or arrival.call.flags & (TURN | FOREIGN):
             return self._consumer.timer.call_at(eta, release, args, **kw)
         with self._lock:
+            in_burst = arrival.key in self._slots
             slot = self._slots.setdefault(arrival.key, _Slot())
             slot.held.append(_Held(eta, release, args))
             self._arm(arrival.key, slot, eta)
-            if len(slot.held) > 1:
-                if not self._crowded:
+            if in_burst:
+                if not self._bursting:
                     self._consumer.timer.call_after(SWEEP_DELAY, self._sweep)
-                self._crowded[arrival.key] = SWEEPS
+                self._bursting[arrival.key] = SWEEPS
             return slot.entry
 
     def _arm(self, key: str, slot: _Slot, eta: float) -> None:
@@ -93,13 +94,12 @@ class Schedule:
 
     def _sweep(self) -> None:
         with self._lock:
-            keys = list(self._crowded)
-            self._crowded = {key: left - 1 for key, left in self._crowded.items() if left > 1}
-            if self._crowded:
+            keys = list(self._bursting)
+            self._bursting = {key: left - 1 for key, left in self._bursting.items() if left > 1}
+            if self._bursting:
                 self._consumer.timer.call_after(SWEEP_DELAY, self._sweep)
         for key in keys:
-            if len(self._slots.get(key, _Slot()).held) > 1:
-                self._drop_replaced(key)
+            self._drop_replaced(key)  # Even a lone message: its successor may be on another worker.
 
     def _drop_replaced(self, key: str) -> None:
         locks, policy = self._guard.locks, self._guard.policy

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from celery.exceptions import TaskRevokedError
+from kombu.utils.limits import TokenBucket
 
 from tests.support.processes import TIMEOUT, wait_until
 
@@ -213,6 +214,8 @@ def scheduled_ids(deployment):
 @pytest.mark.parametrize("worker_count", [1, 2])
 def test_replaced_messages_leave_the_workers_long_before_they_are_due(deploy, item, worker_count):
     deployment = deploy("tests.behaviour.tasks")
+    # As in a fast burst, the caller leaves storing REVOKED to the workers.
+    deployment.tasks.debounce_long.unique_guard.settlements = TokenBucket(0, capacity=0)
     journal, client = deployment.journal, deployment.redis.client
     # Sent before any worker is up, so no revocation is heard.
     results = [deployment.tasks.debounce_long.delay(item, number) for number in range(100)]
@@ -225,4 +228,4 @@ def test_replaced_messages_leave_the_workers_long_before_they_are_due(deploy, it
 
     assert results[-1].id in itertools.chain(*scheduled_ids(deployment))
     assert journal.entries("postrun") == []  # No child was troubled.
-    assert {result.state for result in results[:-1]} == {"REVOKED"}
+    wait_until(lambda: {result.state for result in results[:-1]} == {"REVOKED"})

@@ -274,3 +274,21 @@ def test_a_table_that_contains_itself_is_refused():
     table += [table] * 10
     with pytest.raises(UnstableKeyError):
         key_of(table)
+
+
+def test_keys_are_those_that_earlier_releases_stored():
+    """A changed digest would leave every held key behind at an upgrade."""
+    moment = datetime(2026, 12, 1, tzinfo=timezone.utc)
+    arguments = [7, "é", "x" * 5000, {"a": [1.5, None], 2: {b"x"}}, (UUID(int=1), moment)]
+    arguments += [Decimal("1.50"), Colour.RED, Point(1, 2), Order(number=1)]
+    assert [key_of(value).rpartition(":")[2] for value in arguments] == [
+        "9h0Peu4rPJPHwO_fJoYG7a",
+        "HyxcAznZKGPw6EFLHjZ0sJ",
+        "o9YDbEPETAuZ0ntqHZod2N",
+        "Doh8l7ylqcexUEH8IkAV4k",
+        "jxhRjDXYrraDaJu4l4TB1W",
+        "GpugTiYEA6WHeBg7Xqnc6c",
+        "12GYjySBy_CWx4CbsD0aTZ",
+        "ZPZXI9PENLdAN0YV8_9jEg",
+        "A-j7_yC1WmOtY08vXvnyTA",
+    ]

@@ -16,6 +16,7 @@ from tests.support.redis_server import RedisServer
 PEERS = ("celery-once", "celery-singleton", "celery-once-task")
 RIVALS = {
     "duplicate": PEERS[:2],  # celery-once-task returns no result for a duplicate.
+    "first duplicate": PEERS[:2],
     "accepted": PEERS,
     "bulk": PEERS,
     "identical burst": ("recipe",),

@@ -64,6 +64,15 @@ def repeated(call, payload, changing=False):
     return prepare
 
 
+def each_once_more(call, payload):
+    def prepare(count):
+        job = accepted(call, payload)(count)
+        job()
+        return job
+
+    return prepare
+
+
 def in_bulk(task, payload):
     def prepare(count):
         calls = [(next(_keys), payload) for _ in range(count)]
@@ -79,8 +88,10 @@ def compare(server, store, payload, *, results, batch, rounds, threads=1, signat
         for name, task in tasks.unique.items()
     }
     bursts = {"recipe": tasks.recipe, US: tasks.debounced.delay}
+    skippers = {name: call for name, call in senders.items() if name != "plain"}
     work = {
-        "duplicate": {n: repeated(call, payload) for n, call in senders.items() if n != "plain"},
+        "duplicate": {name: repeated(call, payload) for name, call in skippers.items()},
+        "first duplicate": {name: each_once_more(call, payload) for name, call in skippers.items()},
         "accepted": {name: accepted(call, payload) for name, call in senders.items()},
     }
     if not signatures:

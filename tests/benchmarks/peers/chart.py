@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 def draw(measured, highlighted, path):
     heights = [len(times) for times in measured.values()]
-    figure = Figure(figsize=(7, 7), layout="constrained")
+    figure = Figure(figsize=(7, 8), layout="constrained")
     panels = figure.subplots(len(measured), sharex=True, height_ratios=heights)
     for panel, (work, times) in zip(panels, measured.items(), strict=True):
         colours = ["#2a7f62" if name == highlighted else "#b5b5b5" for name in times]
