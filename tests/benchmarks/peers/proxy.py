@@ -8,11 +8,13 @@ import time
 
 
 def relay(source, target, delay):
-    with contextlib.suppress(OSError), target:
+    with contextlib.suppress(OSError):
         while data := source.recv(1 << 20):
             if delay:
                 time.sleep(delay)
             target.sendall(data)
+        # Not `close`: the other direction's thread would read whichever socket got the number next.
+        target.shutdown(socket.SHUT_WR)
 
 
 def serve(listen_port, server_port, delay):
