@@ -1,6 +1,5 @@
 """A live run keeps its hold, however long it takes and whatever its worker is doing."""
 
-import os
 import signal
 
 import pytest
@@ -106,7 +105,7 @@ def test_a_child_keeps_its_hold_while_its_main_process_is_stuck(
     tasks.finished.delay(item, "holder", gate=gate)
     [run] = journal.wait_for("start")
     rival = send_rival(tasks, journal, item)
-    os.kill(worker.pid, signal.SIGSTOP)
+    worker.freeze(children=False)
     let_leases_pass(1.8)
     deployment.open(gate)
     assert rival.get(TIMEOUT) == "rival"

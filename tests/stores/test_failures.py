@@ -116,6 +116,7 @@ def test_a_swap_interrupted_by_a_signal_leaves_no_reply_behind(
             signal.setitimer(signal.ITIMER_REAL, 0.2)
             store.get(key)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)  # An alarm with no handler would end this process.
         signal.signal(signal.SIGALRM, previous)
         for process in processes:
             process.thaw()

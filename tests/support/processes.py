@@ -66,6 +66,13 @@ def require_program(name, *directories):
     give_up(f"{name} is not installed")
 
 
+def _has_halted(pid):
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Process:
     """A command with its output in a log file. Signals reach its children too."""
 
@@ -159,8 +166,11 @@ class Process:
         assert pid in self.children(), f"{pid} is not a child of {self.command[0]}"
         os.kill(pid, signal.SIGKILL)
 
-    def freeze(self):
-        self._signal_all(signal.SIGSTOP)
+    def freeze(self, *, children=True):
+        """Return once it has stopped: until the signal is taken, other threads still answer."""
+        pids = [self.pid, *(self.children() if children else ())]
+        (self._signal_all if children else self.send_signal)(signal.SIGSTOP)
+        wait_until(lambda: all(map(_has_halted, pids)), interval=0.001)
 
     def thaw(self):
         self._signal_all(signal.SIGCONT)
