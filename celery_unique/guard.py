@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -60,10 +59,6 @@ class Guard:
     def replies_to_caller(self) -> bool:
         """Whether a result reaches only the client that published the call."""
         return isinstance(self.task.backend, RPCBackend)
-
-    def now(self) -> int:
-        """The time, which is known even where the store cannot be opened."""
-        return Runtime.stand_in.now() if Runtime.stand_in else time.time_ns() // 1000
 
     def context(self) -> Any:
         return self.settings.context() if self.settings.context else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from celery_unique import clock, rules
 from celery_unique import record as records
-from celery_unique import rules
 from celery_unique.chores import Chores
 from celery_unique.errors import NewerFormatError, StoreError
 from celery_unique.log import logger, printable
@@ -40,20 +39,16 @@ class Outcome(NamedTuple):
 class Locks:
     """The records in one store."""
 
-    def __init__(self, store: Store, lease: int, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: Store, lease: int) -> None:
         self.store = store
         self.chores = Chores(lease / SECOND / TICKS_PER_LEASE)
-        self._clock = clock
         self._overdue: deque[Callable[[], object]] = deque(maxlen=MAX_OVERDUE)
         self._last_seen: dict[str, tuple[int, bytes | None, Record]] = {}
         self._breaker = Breaker(store, lease / SECOND)
 
-    def now(self) -> int:
-        return int(self._clock() * SECOND)
-
     def read(self, key: str) -> Record:
         raw = self._breaker.attempt(self.store.get, (key,), False)
-        return rules.current(self.open(key, raw), self.now())
+        return rules.current(self.open(key, raw), clock.now())
 
     def open(self, key: str, raw: bytes | None) -> Record:
         """Decode a stored value. An unreadable one counts as absent, so it cannot mute its key."""
@@ -137,7 +132,7 @@ class Locks:
         else:
             raw = None if record is EMPTY else records.encode(record)
         for conflicts in range(MAX_CONFLICTS):
-            now = self.now()
+            now = clock.now()
             new, verdict = rule(rules.current(record, now), now, policy, *args)
             if new is record or new == record:
                 # Nothing to write, but a guess has yet to be checked.

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery.app.routes import MapRoute
 
+from celery_unique import clock
 from celery_unique.guard import HEADER, Guard
 from celery_unique.record import SECOND, Call, encode_ticket
 
@@ -42,11 +43,9 @@ def with_ticket(options: dict[str, Any], key: str, call: Call) -> dict[str, Any]
     return {**options, "task_id": call.id, "headers": headers}
 
 
-def publish_to_wake(
-    guard: Guard, publish: Callable[..., Any], options: dict[str, Any], wake: int
-) -> Any:
+def publish_to_wake(publish: Callable[..., Any], options: dict[str, Any], wake: int) -> Any:
     """Call `publish(**options)` with a countdown of our own choosing."""
-    countdown = (wake - guard.now()) / SECOND
+    countdown = (wake - clock.now()) / SECOND
     options = {**options, "eta": None, "countdown": countdown if countdown > 0 else None}
     try:
         return publish(**options)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from celery_unique import keys, outcomes, rules
+from celery_unique import clock, keys, outcomes, rules
 from celery_unique.errors import NewerFormatError
 from celery_unique.guard import Guard
 from celery_unique.locks import Locks
@@ -80,7 +80,7 @@ class Lock:
 
 def get(locks: Locks, prefix: str, key: str, lease: int) -> Lock | None:
     record = locks.open(key, locks.store.get(key))
-    return _view(key, keys.scope_of(prefix, key) or "", record, locks.now(), lease)
+    return _view(key, keys.scope_of(prefix, key) or "", record, clock.now(), lease)
 
 
 def scan(locks: Locks, prefix: str, lease: int) -> Iterator[Lock]:
@@ -94,7 +94,7 @@ def scan(locks: Locks, prefix: str, lease: int) -> Iterator[Lock]:
         except NewerFormatError as error:
             logger.warning("Left out %s: %s", printable(key), error)
             continue
-        if lock := _view(key, scope, record, locks.now(), lease):
+        if lock := _view(key, scope, record, clock.now(), lease):
             yield lock
 
 

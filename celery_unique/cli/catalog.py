@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from difflib import get_close_matches
@@ -13,13 +12,12 @@ from typing import Any, NamedTuple
 
 import click
 
-from celery_unique import keys, views
+from celery_unique import clock, keys, views
 from celery_unique.cli import UNAVAILABLE, Failure
 from celery_unique.cli.output import with_progress
 from celery_unique.errors import ScanUnsupportedError, StoreError, UniqueError
 from celery_unique.guard import Guard
 from celery_unique.locks import Locks
-from celery_unique.record import SECOND
 from celery_unique.runtime import Runtime
 from celery_unique.views import Lock
 from celery_unique.worker.control import guards_of
@@ -76,7 +74,7 @@ class Catalog:
         """Stream the held keys that match. One store's failure does not hide the others' keys."""
         matches = cache(lambda name: task is None or name == task or fnmatchcase(name, task))
         names, problems, found = [*filter(matches, self.guards)], [], False
-        latest = float("inf") if older_than is None else time.time() * SECOND - older_than
+        latest = float("inf") if older_than is None else clock.now() - older_than
         prefix, lease = self.settings.prefix, self.settings.lease
         for locks in self.stores(names):
             try:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from typing import NamedTuple
 
+from celery_unique import clock
 from celery_unique.cli.catalog import Catalog, Found
 from celery_unique.cli.output import age, when
 from celery_unique.cli.survey import Survey
-from celery_unique.record import SECOND, Run
+from celery_unique.record import Run
 from celery_unique.rules import next_look
 from celery_unique.views import Lock
 
@@ -56,7 +56,7 @@ def _run(survey: Survey, lock: Lock, run: Run) -> Diagnosis:
 def _message(survey: Survey, found: Found, lock: Lock) -> Diagnosis:
     call, queue, worker = lock.call, survey.queue(found), survey.holders.get(lock.task_id)
     length = survey.lengths.get(queue.name) if queue else None
-    now = time.time() * SECOND
+    now = clock.now()
     due = f"due {when(call.due)}, at {lock.due:%Y-%m-%d %H:%M:%S} UTC"
     if length and not worker and survey.asked and not survey.readers(queue.name):
         summary = f"Queued in {queue.name!r} and {due}, but nobody consumes that queue."

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from celery_unique import clock
 from celery_unique.log import printable
 from celery_unique.record import SECOND
 from celery_unique.views import Lock
@@ -36,11 +36,11 @@ def span(microseconds: float) -> str:
 
 
 def age(moment: int) -> str:
-    return span(time.time() * SECOND - moment)
+    return span(clock.now() - moment)
 
 
 def when(moment: float) -> str:
-    ahead = moment - time.time() * SECOND
+    ahead = moment - clock.now()
     return f"in {span(ahead)}" if ahead > 0 else f"{span(ahead)} ago"
 
 
@@ -48,7 +48,7 @@ def fields(lock: Lock) -> dict[str, Any]:
     names = ("key", "task", "id", "state", "task_id", "others", "worker", "retries")
     data = {name: getattr(lock, name) for name in names}
     data.update(since=lock.since.isoformat(), due=lock.due.isoformat())
-    return data | {"age": round(time.time() - lock.began / SECOND, 3)}
+    return data | {"age": round((clock.now() - lock.began) / SECOND, 3)}
 
 
 def array(items: Iterable[dict[str, Any]]) -> None:

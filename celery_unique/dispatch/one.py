@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from celery_unique import outcomes, results, rules, signals
+from celery_unique.calls import is_scheduled
 from celery_unique.dispatch import healing
-from celery_unique.dispatch.order import Order, is_scheduled, prepare
+from celery_unique.dispatch.order import Order, prepare
 from celery_unique.dispatch.retries import send_retry
 from celery_unique.errors import DuplicateTaskError, StoreError
 from celery_unique.guard import Guard
@@ -70,7 +71,7 @@ def publish(order: Order, call: Call) -> Any:
     options = without_declaring(guard, with_ticket(order.options, order.key, call))
     if call.fingerprint:
         send = partial(guard.publish, order.args, order.kwargs)
-        return publish_to_wake(guard, send, options, call.wake)
+        return publish_to_wake(send, options, call.wake)
     return guard.publish(order.args, order.kwargs, **options)
 
 

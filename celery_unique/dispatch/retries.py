@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from celery_unique.dispatch.order import due_time, moment, queue_name
+from celery_unique import clock
+from celery_unique.calls import due_time, moment, queue_name
 from celery_unique.errors import NewerFormatError
 from celery_unique.guard import HEADER, Guard
 from celery_unique.options import read_call_options
@@ -30,7 +31,7 @@ def send_retry(
         # With no ticket, the worker lets a retry take its turn.
         headers = {k: v for k, v in (options.get("headers") or {}).items() if k != HEADER}
         return guard.publish(args, kwargs, **{**options, "headers": headers})
-    now = guard.now()
+    now = clock.now()
     sequel = next_attempt(ticket.call, now, due_time(options, now))._replace(
         expires=moment(options.get("expires"), now),
         queue=queue_name(options.get("queue") or ticket.call.queue),

@@ -7,23 +7,12 @@ from typing import Any, NamedTuple
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from celery_unique import keys
+from celery_unique.calls import new_call
 from celery_unique.canonical import digest
 from celery_unique.errors import NewerFormatError
 from celery_unique.guard import HEADER, Guard
 from celery_unique.log import logger, printable
-from celery_unique.record import (
-    COPIES,
-    FOREIGN,
-    IGNORED,
-    NAMED,
-    ROUTED,
-    SECOND,
-    TURN,
-    Call,
-    Ticket,
-    decode_ticket,
-)
-from celery_unique.rules import Mode
+from celery_unique.record import COPIES, FOREIGN, Call, Ticket, decode_ticket
 
 #: The message property that carries an `Arrival`. Unlike a header, a retry does not copy it.
 PROPERTY = "unique_arrival"
@@ -69,43 +58,32 @@ def _ticket(guard: Guard, request: Any, header: Any) -> Ticket:
 def _issue(guard: Guard, request: Any, must_run: bool) -> Ticket:
     """A ticket for a message that was sent around `apply_async`, as if it were called now."""
     key, label = guard.identify(request.args, request.kwargs, None, None)
-    fields = request.request_dict
-    embedded = request.message.payload[2] if request.content_type else request.body[2]
-    embedded = embedded or {}
-    attempt = int(fields.get("retries") or 0)
-    in_workflow = embedded.get("chain") is not None or any(
-        (
-            embedded.get("chord"),
-            embedded.get("callbacks"),
-            fields.get("group"),
-            fields.get("replaced_task_nesting"),
-        )
-    )
+    attempt = int(request.request_dict.get("retries") or 0)
     # Its caller's `unique_context` is unknown, so it may only look like a duplicate.
     unsure = must_run or guard.settings.context is not None
-    turn = unsure or attempt or in_workflow or guard.options.duplicates == "wait"
-    debounced = guard.policy.mode is Mode.DEBOUNCE and not turn
-    now = guard.now()
-    due = now + guard.policy.debounce_for if debounced else now
-    if request.eta:
-        due = max(round(request.eta.timestamp() * SECOND), now)
-    flags = FOREIGN | NAMED | (TURN if turn else 0) | (COPIES if request.eta or debounced else 0)
-    route = request.delivery_info or {}
-    flags |= ROUTED if route.get("exchange") else 0
-    call = Call(
-        id=str(request.id),
-        # Copies of a countdown message share both; a later call under the same id does not.
-        token=digest(f"{request.id} {request.eta}", 14) if request.eta else keys.new_token(),
-        stamp=now,
-        due=due,
-        wake=due,
-        flags=flags | (IGNORED if request.ignore_result else 0),
-        label=label,
-        fingerprint=keys.new_token() if debounced else "",
-        expires=round(request.expires.timestamp() * SECOND) if request.expires else 0,
-        attempt=attempt,
-        queue="" if flags & ROUTED else route.get("routing_key") or "",
-        task=keys.unspelled(guard.task.name, guard.scope),
-        reply_to=(request.reply_to or "") if guard.replies_to_caller else "",
-    )
-    return Ticket(key, call)
+    takes_turn = unsure or attempt > 0 or guard.options.duplicates == "wait"
+    call = new_call(guard, _options_of(request), label, guard.scope, takes_turn)
+    call = call.flagged(FOREIGN | (COPIES if request.eta or call.fingerprint else 0))
+    # Copies of a countdown message share both; a later call under the same id does not.
+    token = digest(f"{request.id} {request.eta}", 14) if request.eta else call.token
+    return Ticket(key, call._replace(token=token, attempt=attempt))
+
+
+def _options_of(request: Any) -> dict[str, Any]:
+    """The options of `apply_async` that would have sent this message."""
+    fields, route = request.request_dict, request.delivery_info or {}
+    embedded = (request.message.payload if request.content_type else request.body)[2] or {}
+    return {
+        "task_id": str(request.id),
+        "eta": request.eta,
+        "expires": request.expires,
+        "ignore_result": request.ignore_result,
+        "reply_to": request.reply_to,
+        "exchange": route.get("exchange"),
+        "queue": None if route.get("exchange") else route.get("routing_key"),
+        "chain": embedded.get("chain"),
+        "chord": embedded.get("chord"),
+        "link": embedded.get("callbacks"),
+        "group_id": fields.get("group"),
+        "replaced_task_nesting": fields.get("replaced_task_nesting"),
+    }

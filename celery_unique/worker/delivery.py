@@ -8,7 +8,7 @@ from typing import Any
 
 from celery.exceptions import Ignore
 
-from celery_unique import outcomes, rules, signals
+from celery_unique import clock, outcomes, rules, signals
 from celery_unique.errors import ConfigurationError, NotWrittenError, StoreError
 from celery_unique.guard import Guard
 from celery_unique.locks import RENEWALS_PER_LEASE
@@ -69,7 +69,7 @@ class Delivery:
         if verdict.action is Action.RUN and verdict.call:
             self.call, self.admitted = verdict.call, True
             self._holding = self._is_recorded()
-            self._renewed = guard.now()
+            self._renewed = clock.now()
             guard.locks.chores.add(self._heartbeat)
         for dead in verdict.dead:
             outcomes.evicted(guard, self.key, dead, self.call)
@@ -93,7 +93,7 @@ class Delivery:
                 if isinstance(answer, ConfigurationError):
                     # Failing the call would let one misconfigured worker consume the whole queue.
                     logger.error("%s cannot start on this worker: %s", guard.task.name, answer)
-                wake = guard.now() + min(guard.policy.lease // 6, guard.policy.max_countdown)
+                wake = clock.now() + min(guard.policy.lease // 6, guard.policy.max_countdown)
                 call, reason = self.call.flagged(COPIES)._replace(wake=wake), str(answer)
             try:
                 put_off(guard, self.request, self._arrival, call)
@@ -107,7 +107,7 @@ class Delivery:
                 self.start()
             else:
                 self._leave(call, reason)
-        waited = max(guard.now() - self.call.due, 0) / SECOND
+        waited = max(clock.now() - self.call.due, 0) / SECOND
         signals.run_started.send(guard.task, key=self.key, task_id=self.call.id, waited=waited)
 
     def end(self, ending: Ending) -> None:
@@ -148,7 +148,7 @@ class Delivery:
 
     def _leave(self, call: Call, reason: str) -> None:
         guard, answer = self.guard, self._answer
-        now = guard.now()
+        now = clock.now()
         if isinstance(answer, StoreError) and not isinstance(answer, NotWrittenError):
             # If the start landed and only its reply was lost, undo it.
             undo = (self.call, self.run_id, requeued(call, call.wake))
@@ -169,7 +169,7 @@ class Delivery:
     def _heartbeat(self) -> bool:
         """Renew the lease. The main process does too, but only we can tell that it was lost."""
         locks, policy = self.guard.locks, self.guard.policy
-        now = locks.now()
+        now = clock.now()
         if self._holding and now - self._renewed >= policy.lease // RENEWALS_PER_LEASE:
             verdict, record = locks.apply(
                 self.key, policy, rules.renew, self.run_id, guess=self._record, insist=True

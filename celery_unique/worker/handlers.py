@@ -9,6 +9,7 @@ from typing import Any
 from celery import signals, states
 from celery.exceptions import Ignore, Reject, Retry
 
+from celery_unique import clock
 from celery_unique.record import IGNORED
 from celery_unique.rules import Ending
 from celery_unique.worker.arrival import PROPERTY
@@ -109,7 +110,7 @@ def _on_postrun(task: Any, state: str | None, retval: Any, **_: Any) -> None:
     rejected = state == states.REJECTED
     # With no state the process is being stopped, and the main process has the last word.
     if task.acks_late and (state is None or (rejected and retval.requeue)):
-        delivery.end(requeued(delivery.call, task.unique_guard.now()))
+        delivery.end(requeued(delivery.call, clock.now()))
     else:  # A dead-letter queue may send a rejected message back.
         delivery.end(Ending(final=state is not None and not rejected))
 

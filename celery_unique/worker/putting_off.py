@@ -39,7 +39,7 @@ def put_off(guard: Guard, request: Any, arrival: Arrival, call: Call) -> None:
     }
     # Not through `apply_async`: a subclass's override has had its say on this message.
     send = partial(guard.app.send_task, guard.task.name, request.args, request.kwargs)
-    publish_to_wake(guard, send, with_ticket(options, arrival.key, call), call.wake)
+    publish_to_wake(send, with_ticket(options, arrival.key, call), call.wake)
 
 
 def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery import signals as celery_signals
 from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 
-from celery_unique import internals, outcomes, rules, signals
+from celery_unique import clock, internals, outcomes, rules, signals
 from celery_unique.errors import HolderLostError
 from celery_unique.guard import HEADER, Guard
 from celery_unique.locks import RENEWALS_PER_LEASE
@@ -115,7 +115,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
         assert self.arrival
         if internals.is_active(self):
             locks, policy = self.guard.locks, self.guard.policy
-            now = locks.now()
+            now = clock.now()
             renewed = self._renewed or self.time_start * SECOND
             if self._ending is None and now - renewed >= policy.lease // RENEWALS_PER_LEASE:
                 locks.apply(self.arrival.key, policy, rules.renew, self.arrival.run_id, insist=True)
@@ -131,7 +131,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
             return
         ending = self._requeued(task.acks_late and task.reject_on_worker_lost)
         if getattr(task, "retry_on_worker_lost", False):
-            retries, now = self.request_dict.get("retries") or 0, self.guard.now()
+            retries, now = self.request_dict.get("retries") or 0, clock.now()
             if task.max_retries is None or retries < task.max_retries:
                 due = now + round(task.default_retry_delay * SECOND)
                 ending = Ending(sequel=next_attempt(arrival.call, now, due))
@@ -149,7 +149,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
 
     def _requeued(self, comes_back: bool) -> Ending:
         if comes_back and self.arrival:
-            return requeued(self.arrival.call, self.guard.now())
+            return requeued(self.arrival.call, clock.now())
         return Ending(final=False)
 
     def _end(self, ending: Ending, linger: int = 0) -> bool:

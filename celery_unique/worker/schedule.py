@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from celery_unique import rules
+from celery_unique import clock, rules
 from celery_unique.errors import UniqueError
 from celery_unique.guard import Guard
 from celery_unique.record import FOREIGN, TURN
@@ -107,7 +107,7 @@ class Schedule:
             record = locks.read(key)
         except UniqueError:
             return  # Each message gets its verdict in the pool instead.
-        now, replaced, kept = locks.now(), list[_Held](), list[_Held]()
+        now, replaced, kept = clock.now(), list[_Held](), list[_Held]()
         with self._lock:
             slot = self._slots.get(key, _Slot())
             for held in slot.held:

@@ -9,13 +9,6 @@ from tests.support.deployment import close_app
 from tests.support.processes import TIMEOUT, wait_until
 
 
-@pytest.fixture(scope="module")
-def shared_deployment(deploy_for_module):
-    deployment = deploy_for_module("tests.faults.tasks")
-    deployment.start_worker(concurrency=3)
-    return deployment
-
-
 @pytest.fixture
 def stranger(deployment):
     """An app that shares the broker, and knows nothing of this package."""

@@ -9,13 +9,6 @@ from tests.faults import broker
 from tests.support.processes import TIMEOUT, wait_until
 
 
-@pytest.fixture(scope="module")
-def shared_deployment(deploy_for_module):
-    deployment = deploy_for_module("tests.faults.tasks")
-    deployment.start_worker(concurrency=3)
-    return deployment
-
-
 @pytest.fixture
 def hold(deployment, journal):
     """`hold(task, item)` starts a run that keeps the key, and returns the gate that ends it."""

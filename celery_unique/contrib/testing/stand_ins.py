@@ -20,6 +20,7 @@ from celery.app.utils import Settings
 from kombu import Connection
 from kombu.pools import ProducerPool
 
+from celery_unique import clock
 from celery_unique.errors import ResultUnavailableError
 from celery_unique.locks import Locks
 from celery_unique.record import SECOND
@@ -43,9 +44,6 @@ class StillLocks(Locks):
         self.time = time
         super().__init__(MemoryStore(lambda: self.time / SECOND), Policy().lease)
         self.chores = self.by_hand = _ChoresByHand()  # type: ignore[assignment]
-
-    def now(self) -> int:
-        return self.time
 
     def moment(self, zone: tzinfo) -> datetime:
         return datetime.fromtimestamp(self.time / SECOND, zone)
@@ -119,7 +117,7 @@ class _Fresh:
 
 
 def install(undo: ExitStack, locks: StillLocks, post: Post) -> None:
-    def replace(cls: type, name: str, value: Any) -> None:
+    def replace(cls: object, name: str, value: Any) -> None:
         undo.enter_context(patch.object(cls, name, value, create=True))
 
     def connect(app: Any, *_: Any, **__: Any) -> Any:
@@ -130,6 +128,7 @@ def install(undo: ExitStack, locks: StillLocks, post: Post) -> None:
         return name != "task_always_eager" and read(conf, name)
 
     replace(Runtime, "stand_in", locks)
+    replace(clock, "now", lambda: locks.time)
     replace(Celery, "connection_for_read", connect)
     replace(Celery, "connection_for_write", connect)
     replace(Celery, "now", lambda app: locks.moment(app.timezone))
