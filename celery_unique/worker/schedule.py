@@ -19,7 +19,9 @@ from celery_unique.record import FOREIGN, TURN
 from celery_unique.rules import Action
 
 SWEEP_DELAY = 0.05
-SWEEPS = 3  # A successor is published before it is recorded, so one look may be too early.
+# At which sweeps a key is looked at, from its last message. One look may be too early, since a
+# successor is published before it is recorded, and may go to another worker.
+LOOKS = (1, 4, 16, 64)
 
 
 class _Held(NamedTuple):
@@ -43,7 +45,7 @@ class Schedule:
         self._guard = guard
         self._consumer = consumer
         self._slots: dict[str, _Slot] = {}
-        self._bursting: dict[str, int] = {}  # How many more sweeps each key gets.
+        self._bursting: dict[str, int] = {}  # The next sweep's number, for each key.
         self._lock = threading.Lock()  # On some transports the timer has its own thread.
         self.timer = _Timer(consumer.timer, self._call_at)
 
@@ -62,7 +64,7 @@ class Schedule:
             if in_burst:
                 if not self._bursting:
                     self._consumer.timer.call_after(SWEEP_DELAY, self._sweep)
-                self._bursting[arrival.key] = SWEEPS
+                self._bursting[arrival.key] = 1
             return slot.entry
 
     def _arm(self, key: str, slot: _Slot, eta: float) -> None:
@@ -94,12 +96,12 @@ class Schedule:
 
     def _sweep(self) -> None:
         with self._lock:
-            keys = list(self._bursting)
-            self._bursting = {key: left - 1 for key, left in self._bursting.items() if left > 1}
+            keys = [key for key, n in self._bursting.items() if n in LOOKS and key in self._slots]
+            self._bursting = {key: n + 1 for key, n in self._bursting.items() if n < LOOKS[-1]}
             if self._bursting:
                 self._consumer.timer.call_after(SWEEP_DELAY, self._sweep)
         for key in keys:
-            self._drop_replaced(key)  # Even a lone message: its successor may be on another worker.
+            self._drop_replaced(key)
 
     def _drop_replaced(self, key: str) -> None:
         locks, policy = self._guard.locks, self._guard.policy
