@@ -12,7 +12,7 @@ from kombu.utils.limits import TokenBucket
 
 from celery_unique import internals, keys
 from celery_unique.canonical import NoStableForm
-from celery_unique.errors import ConfigurationError, UnstableKeyError
+from celery_unique.errors import ConfigurationError, UniqueError, UnstableKeyError
 from celery_unique.identity import signature_of, takes_task
 from celery_unique.locks import Locks
 from celery_unique.options import Options
@@ -113,11 +113,17 @@ class Guard:
     @cached_property
     def _locks(self) -> Locks:
         via = self.options.via
-        if callable(via):
-            via = via(self.task) if takes_task(signature_of(via)) else via()
-            if not isinstance(via, (str, Store)):
-                raise ConfigurationError(
-                    f"{self.task.name}: the function in unique_via or debounce_via returned a "
-                    f"{type(via).__name__}; return a URL or a Store."
-                )
-        return self.runtime.locks(via)
+        return self.runtime.locks(self._ask_for_store(via) if callable(via) else via)
+
+    def _ask_for_store(self, via: Callable[..., Any]) -> str | Store:
+        what = f"{self.task.name}: the function in unique_via or debounce_via"
+        fix = "have it return a URL or a Store."
+        try:
+            where = via(self.task) if takes_task(signature_of(via)) else via()
+        except UniqueError:
+            raise
+        except Exception as error:  # Its text may hold a password.
+            raise ConfigurationError(f"{what} raised {type(error).__name__}; {fix}") from error
+        if not isinstance(where, (str, Store)):
+            raise ConfigurationError(f"{what} returned a {type(where).__name__}; {fix}")
+        return where

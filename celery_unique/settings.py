@@ -40,8 +40,8 @@ class Settings:
 def read_settings(app: Any) -> Settings:
     conf = app.conf
     namespace = (conf.prefix or "").lower()
-    names = (name.lower().removeprefix(namespace) for name in conf if _is_ours(name, namespace))
-    spelling.check("The Celery configuration", names, spelling.SETTINGS)
+    ours = {n: n.lower().removeprefix(namespace) for n in conf if _is_ours(n, namespace)}
+    spelling.check("The Celery configuration", ours.values(), spelling.SETTINGS)
 
     def get(name: str, default: Any = None) -> Any:
         # `add_defaults` would override the user's values, so defaults are applied here.
@@ -53,9 +53,17 @@ def read_settings(app: Any) -> Settings:
     visibility = values.duration("visibility_timeout", timeout)
     retention = max(_USUAL.retention, 2 * visibility) / SECOND
     on_error = get("unique_on_store_error", "wait")
+    backend = _backend(get("unique_backend"))
+    backend_options = checked_options(get("unique_backend_options"))
+    # `celery inspect conf` masks passwords in a URL and in a dict, but not in a list or in JSON.
+    for written, name in ours.items():
+        if name == "unique_backend" and isinstance(conf[written], (list, tuple)):
+            conf[written] = backend
+        elif name == "unique_backend_options" and isinstance(conf[written], str):
+            conf[written] = backend_options
     return Settings(
-        backend=_backend(get("unique_backend")),
-        backend_options=checked_options(get("unique_backend_options")),
+        backend=backend,
+        backend_options=backend_options,
         prefix=_prefix(app, get("unique_prefix")),
         context=_function(get("unique_context")),
         lease=values.duration("unique_lease", get("unique_lease", _USUAL.lease / SECOND), 0.1),

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from celery.exceptions import ImproperlyConfigured
+
 from celery_unique.errors import ConfigurationError
 from celery_unique.stores.base import Store
 from celery_unique.stores.schemes import checked_options, kind_of, open_store, scheme_of
@@ -127,7 +129,7 @@ def _result_backend(app: Celery[Any], url: str) -> tuple[str, dict[str, Any]]:
         try:
             # The backend merges its URL with the redis_* settings, and does not connect.
             params = app.backend.connparams  # type: ignore[attr-defined]
-        except ValueError as error:
+        except (ValueError, ImportError, ImproperlyConfigured) as error:
             raise ConfigurationError(f"Celery refuses the result backend: {error}") from error
         options = _only(params, _REDIS_IDENTITY + tuple(p for p in params if p.startswith("ssl_")))
         if kind == "redis":

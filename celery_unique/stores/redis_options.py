@@ -95,7 +95,8 @@ def _read_tls(options: dict[str, Any]) -> None:
             raise ConfigurationError("ssl_cert_reqs must be required, optional or none.")
         options["ssl_cert_reqs"] = ssl.VerifyMode[name]
     for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
-        if options.get(name) and not os.access(options[name], os.R_OK):
+        path = options.get(name)
+        if path and not (isinstance(path, (str, bytes, os.PathLike)) and os.access(path, os.R_OK)):
             raise ConfigurationError(f"{name} must name a file that this process can read.")
 
 

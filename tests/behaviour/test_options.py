@@ -184,6 +184,23 @@ def test_an_unknown_store_lists_the_known_ones_and_hides_the_password(new_app, d
     assert "hunter2" not in str(error.value)
 
 
+def test_a_store_function_that_raises_is_a_wrong_configuration(define, queued):
+    def store_url():
+        raise KeyError("hunter2")
+
+    with pytest.raises(ConfigurationError, match=r"unique_via .* raised KeyError") as error:
+        define(unique_via=store_url).delay(7)
+
+    assert "hunter2" not in str(error.value)
+    assert queued() == []
+
+
+@pytest.mark.parametrize("path", [7, True, ["ca.pem"]])
+def test_a_certificate_must_be_named_by_its_path(new_app, define, path):
+    with pytest.raises(ConfigurationError, match="ssl_ca_certs must name a file"):
+        define(on=new_app(unique_backend_options={"ssl_ca_certs": path})).delay(7)
+
+
 def test_settings_may_be_strings_from_the_environment(new_app, define, server):
     app = new_app(
         unique_lease=" 10 ",

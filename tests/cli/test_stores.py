@@ -10,7 +10,7 @@ from kombu import Exchange, Queue
 
 from celery_unique import UniqueTask
 from tests.cli.running import BRIEFLY, SHOP, refusal, shown, unique, unique_json
-from tests.support.processes import free_port
+from tests.support.processes import TIMEOUT, free_port
 from tests.support.redis_server import RedisServer
 
 
@@ -133,6 +133,23 @@ def test_a_password_is_never_printed(deploy, tmp_path, password, code):
         text += unique(deployment, "doctor", "--json", *BRIEFLY, code=None).output
     assert str(server.port) in text
     assert "hunter" not in text
+
+
+def test_a_workers_settings_show_no_password_however_they_are_written(deploy):
+    deployment = deploy(
+        SHOP,
+        unique_backend=[f"sentinel://:hunter2@127.0.0.1:{free_port()}/0" for _ in range(2)],
+        unique_backend_options='{"master_name": "m", "sentinel_kwargs": {"password": "hunter3"}}',
+    )
+    worker = deployment.start_worker(concurrency=1)
+    shown = str(deployment.app.control.inspect([worker.hostname], timeout=TIMEOUT).conf())
+    assert "sentinel://" in shown and "master_name" in shown
+    assert "hunter" not in shown
+
+
+def test_a_result_backend_that_celery_cannot_load_gives_one_line(deploy, tmp_path):
+    deployment = deploy(SHOP, broker_url="memory://", result_backend=f"unix://{tmp_path}/redis")
+    assert "Celery refuses the result backend" in refusal(deployment, "list")
 
 
 def test_other_celery_commands_load_little_of_ours():
