@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import marshal
 import sys
 from base64 import urlsafe_b64encode
 from collections.abc import Collection, Mapping, Set
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -18,6 +20,7 @@ from uuid import UUID
 
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
+LARGE = 64 * 1024
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _FEW = 8
@@ -35,14 +38,24 @@ class LongText(bytes):
 
 
 def canonical(value: Any) -> str:
-    try:
-        return _dumps(_Walk().plain(value, 0))
-    except ValueError as error:  # An integer with more digits than Python will print.
-        raise NoStableForm("is too large") from error
+    return _as_json(_Walk().plain(value, 0))
 
 
 def digest(text: str, length: int = 22) -> str:
-    return urlsafe_b64encode(sha256(text.encode()).digest())[:length].decode()
+    return _short_hash(text.encode(), length)
+
+
+def likeness(value: Any) -> str:
+    """A digest that differs for different values, and is the same for equal, small ones.
+
+    JSON costs as much as the publish, so a large value is hashed as it is spelled: the order of its
+    dicts counts, and so does tuple or list. That will not do for a key.
+    """
+    plain = _Walk().plain(value, 0)
+    with suppress(ValueError):  # It holds a subclass, such as an IntEnum.
+        if len(spelled := marshal.dumps(plain, 2)) > LARGE:  # Later versions note object identity.
+            return _short_hash(spelled, 16)
+    return digest(_as_json(plain), 16)
 
 
 def holds_set(value: Any) -> bool:
@@ -52,6 +65,17 @@ def holds_set(value: Any) -> bool:
 def is_model(value: Any) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(value, pydantic.BaseModel)
+
+
+def _as_json(plain: Any) -> str:
+    try:
+        return _dumps(plain)
+    except ValueError as error:  # An integer with more digits than Python will print.
+        raise NoStableForm("is too large") from error
+
+
+def _short_hash(data: bytes, length: int) -> str:
+    return urlsafe_b64encode(sha256(data).digest())[:length].decode()
 
 
 def _are_names(keys: Collection[Any]) -> bool:
@@ -78,7 +102,7 @@ class _Walk:
             keys = self._items(list(value), depth)
             if all(isinstance(key, str) and key != _TAG for key in keys):
                 return dict(zip(keys, values, strict=True))
-            return {_TAG: ["map", sorted(map(_dumps, zip(keys, values, strict=True)))]}
+            return {_TAG: ["map", sorted(map(_as_json, zip(keys, values, strict=True)))]}
         if isinstance(value, (str, int, float)):
             return value  # A subclass, such as an IntEnum, reaches the worker as its plain value.
         return {_TAG: self._tagged(value, depth)}
@@ -125,7 +149,7 @@ class _Walk:
         if isinstance(value, (bytes, bytearray, memoryview)):
             return ["text" if type(value) is LongText else "bytes", sha256(value).hexdigest()]
         if isinstance(value, Set):
-            return ["set", sorted(map(_dumps, self._items(list(value), depth)))]
+            return ["set", sorted(map(_as_json, self._items(list(value), depth)))]
         # The module is left out: it is `__main__` in one process and not in another.
         name = type(value).__qualname__
         if isinstance(value, Enum):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_unique.calls import new_call, queue_name
-from celery_unique.canonical import NoStableForm, canonical, digest
+from celery_unique.canonical import NoStableForm, likeness
 from celery_unique.guard import Guard
 from celery_unique.options import read_call_options
 from celery_unique.record import EMPTY, Call, Record
@@ -76,5 +76,5 @@ def _fingerprint(guard: Guard, args: Any, kwargs: Any, options: Mapping[str, Any
     with suppress(NoStableForm):
         # With no `debounce_id`, the key has already compared the arguments.
         arguments = guard.all_arguments(args, kwargs) if guard.options.identity.chosen else []
-        return digest(canonical([*arguments, asked]), 16)
+        return likeness([*arguments, asked])
     return ""

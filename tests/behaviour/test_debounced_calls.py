@@ -1,7 +1,10 @@
 """What a debounced call does before any worker sees it."""
 
+import copy
 import time
+import uuid
 from datetime import datetime, timezone
+from http import HTTPStatus
 
 import pytest
 from kombu.exceptions import EncodeError
@@ -44,6 +47,26 @@ def test_identical_calls_share_one_message_and_result(define, queued, replacemen
     assert [result.duplicate for result in results] == [False] + [True] * 49
     assert results[0].state == "PENDING"
     assert (len(queued()), len(replacements), skips) == (1, 49, [])
+
+
+@pytest.mark.parametrize("count", [2, 10_000])
+@pytest.mark.parametrize("sample", ["text", 1, 1.5, uuid.UUID(int=7), HTTPStatus.OK])
+def test_arguments_outside_the_id_are_compared_at_any_size(define, sample, count):
+    save = define(debounce_for=60, debounce_id="item")
+
+    def rows(last):
+        return [*({"n": n, "value": copy.deepcopy(sample)} for n in range(count)), {"value": last}]
+
+    results = [save.delay(7, rows(last)) for last in (1, 1, True, 1.0, "1", "1")]
+
+    assert [result.duplicate for result in results] == [False, True, False, False, False, True]
+
+
+def test_a_dict_in_another_order_is_identical(define):
+    save = define(debounce_for=60, debounce_id="item")
+    save.delay(7, {"a": [1], "b": 2})
+
+    assert save.delay(7, note={"b": 2, "a": (1,)}).duplicate
 
 
 def test_a_call_with_other_options_is_not_identical(define, queued):
