@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -30,7 +31,7 @@ def new_call(
     task_id, queue = None, ""
     if options:
         task_id, queue = options.get("task_id"), queue_name(options.get("queue") or "")
-        flags |= TURN if _in_workflow(options) else 0
+        flags |= TURN if in_workflow(options) else 0
         flags |= NAMED if task_id else 0
         flags |= ROUTED if options.get("exchange") or options.get("routing_key") else 0
         due = due_time(options, now)
@@ -66,15 +67,23 @@ def is_scheduled(options: Mapping[str, Any]) -> bool:
 
 
 def due_time(options: Mapping[str, Any], now: int) -> int:
-    return max(moment(options.get("countdown") or options.get("eta"), now), now)
+    countdown, eta = options.get("countdown"), options.get("eta")
+    # A debounced call's are never shown to Celery, which would refuse these.
+    if countdown and not isinstance(countdown, Real):
+        raise TypeError(f"countdown is a {type(countdown).__name__}; give seconds, as a number")
+    if eta and not _is_time(eta):
+        raise TypeError(f"eta is a {type(eta).__name__}; give a datetime, or use countdown")
+    return max(moment(countdown or eta, now), now)
 
 
 def moment(value: Any, now: int) -> int:
     """Seconds from now, a datetime or its ISO text, as Celery reads them; 0 for `None`."""
     if value is None:
         return 0
-    if not isinstance(value, str) and not hasattr(value, "tzinfo"):
-        return max(now + round(value * SECOND), 1)
+    if isinstance(value, Real):
+        return max(now + round(float(value) * SECOND), 1)
+    if not _is_time(value):
+        raise TypeError(f"expires is a {type(value).__name__}; give seconds or a datetime")
     aware: Any = maybe_make_aware(maybe_iso8601(value))  # type: ignore[arg-type]
     return max(int(aware.timestamp() * SECOND), 1)
 
@@ -84,6 +93,10 @@ def queue_name(queue: Any) -> str:
     return name
 
 
-def _in_workflow(options: Mapping[str, Any]) -> bool:
+def in_workflow(options: Mapping[str, Any]) -> bool:
     # The last step of a chain has an empty one.
     return options.get("chain") is not None or any(map(options.get, _WORKFLOW))
+
+
+def _is_time(value: Any) -> bool:
+    return isinstance(value, str) or hasattr(value, "tzinfo")

@@ -22,7 +22,7 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 LARGE = 64 * 1024
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 _FEW = 8
 _TEXT = frozenset({str})
 _TAG = "\0"  # Marks our own forms. A user's dict with this key is written as pairs.
@@ -91,7 +91,7 @@ class _Walk:
         self._seen = 0
 
     def plain(self, value: Any, depth: int) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if isinstance(value, (list, tuple)):
             return self._items(value, depth)
@@ -110,11 +110,11 @@ class _Walk:
     def _items(self, items: list[Any] | tuple[Any, ...], depth: int) -> Any:
         self._limit(len(items), depth)
         self._seen += len(items)
-        if _SCALARS.issuperset(map(type, items)):
+        if SCALARS.issuperset(map(type, items)):
             return items
         if len(items) > _FEW and (rows := self._rows(items, depth + 1)):
             return rows
-        return [item if type(item) in _SCALARS else self.plain(item, depth + 1) for item in items]
+        return [item if type(item) in SCALARS else self.plain(item, depth + 1) for item in items]
 
     def _rows(self, rows: Any, depth: int) -> Any:
         """What `plain` gives for each of many lists or plain dicts, in one pass."""

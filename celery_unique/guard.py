@@ -10,12 +10,13 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from kombu.utils.limits import TokenBucket
 
-from celery_unique import internals, keys
+from celery_unique import internals, keys, rules
 from celery_unique.canonical import NoStableForm
 from celery_unique.errors import ConfigurationError, UniqueError, UnstableKeyError
 from celery_unique.identity import signature_of, takes_task
 from celery_unique.locks import Locks
 from celery_unique.options import Options
+from celery_unique.record import Call
 from celery_unique.runtime import Runtime
 from celery_unique.stores import Store
 
@@ -59,6 +60,10 @@ class Guard:
     def replies_to_caller(self) -> bool:
         """Whether a result reaches only the client that published the call."""
         return isinstance(self.task.backend, RPCBackend)
+
+    def withdraw(self, key: str, call: Call, forbid: bool = False) -> rules.Verdict | None:
+        """Free the key of a call that will not start: now, or once the store is back."""
+        return self.locks.apply_soon(key, self.policy, rules.withdraw, call, forbid)
 
     def context(self) -> Any:
         return self.settings.context() if self.settings.context else None

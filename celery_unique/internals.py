@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 _state: Any = import_module("celery.worker.state")
-_OLD_WAITING = import_module("celery").VERSION[:2] < (5, 7)
+_VERSION = import_module("celery").VERSION[:3]
 
 
 def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -20,10 +20,25 @@ def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return True
 
 
-def take_over_waiting(result: Any) -> None:
+def first_waiter(result: Any) -> Any:
     """Before 5.7, Celery wakes only the first object that waited for an id, even if it gave up."""
-    if _OLD_WAITING and result.backend.is_async and not result._cache:
-        result.backend.remove_pending_result(result)
+    if _VERSION < (5, 7) and result.backend.is_async and not result._cache:
+        for waiting in result.backend._pending_results:
+            if (first := waiting.get(result.id)) is not None:
+                return first
+    return result
+
+
+def revoke(app: Any, producer: Any, task_id: str) -> None:
+    """`app.control.revoke` takes two pooled connections at once, and so can wait for ever."""
+    mailbox = app.control.mailbox(producer.connection)
+    mailbox.producer_pool = None
+    mailbox.abcast("revoke", {"task_id": task_id})
+
+
+def ignores_result(request: Any) -> bool:
+    """Before 5.6.3, a worker follows the task's `ignore_result` whatever the message says."""
+    return bool(request.ignore_result or (_VERSION < (5, 6, 3) and request.task.ignore_result))
 
 
 def is_revoked(task_id: str) -> bool:

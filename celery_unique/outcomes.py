@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_unique import signals
+from celery_unique import internals, signals
 from celery_unique.errors import HolderLostError
 from celery_unique.guard import Guard
 from celery_unique.record import FOREIGN, NAMED, SECOND, UNSEEN, Call, Record, Run
@@ -18,16 +18,17 @@ def skipped(
     key: str,
     call: Call,
     holder: Call,
+    record: Record,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     from_holder: bool = False,
-    ended: bool = False,
+    producer: Any = None,
 ) -> None:
-    """A call gave way to a holder, which has `ended` if it is cooling down."""
-    own_id = call.id if call.flags & NAMED and call.id != holder.id else None
+    """A call gave way to a holder."""
+    own_id = call.id if _has_own_id(call, holder, record) else None
     if own_id:
         why = f"skipped: {holder.id} holds {key}"
-        settle(guard, call, why, announce=not call.flags & FOREIGN)
+        settle(guard, call, why, announce=not call.flags & FOREIGN, producer=producer)
     if guard.policy.mode is Mode.DEBOUNCE:
         signals.task_debounced.send(guard.task, key=key, task_id=own_id, successor_id=holder.id)
         return
@@ -36,26 +37,28 @@ def skipped(
         key=key,
         task_id=own_id,
         holder_id=holder.id,
-        holder_age=0.0 if ended else max(call.stamp - holder.due, 0) / SECOND,
+        holder_age=0.0 if holder is record.cooling else max(call.stamp - holder.due, 0) / SECOND,
         from_holder=from_holder,
         args=args,
         kwargs=kwargs,
     )
 
 
-def replaced(guard: Guard, key: str, old: Call, new: Call) -> None:
+def replaced(guard: Guard, key: str, old: Call, new: Call, producer: Any = None) -> None:
     """A newer debounced call took a pending one's place.
 
     The record is the guarantee, and the worker that drops the message stores REVOKED. What is done
     here only makes that known sooner, so a fast burst does not pay for it at every call.
     """
     if old.id != new.id:
-        if old.wake <= new.stamp or guard.settlements.can_consume(1):  # A late message may be lost.
+        late = old.wake <= new.stamp  # Its message may be lost.
+        # On `rpc://` it takes a second connection, which a caller that holds one may never get.
+        if (late or guard.settlements.can_consume(1)) and not (producer and old.reply_to):
             settle(guard, old, f"debounced: replaced by {new.id}")
         # Workers remember a revoked id for hours, so one that may be used again is spared.
         if not old.flags & NAMED and guard.broadcasts.can_consume(1) and _can_broadcast(guard.app):
-            with best_effort(f"revoke {old.id}"):
-                guard.app.control.revoke(old.id)
+            with best_effort(f"revoke {old.id}"), guard.app.producer_or_acquire(producer) as sender:
+                internals.revoke(guard.app, sender, old.id)
     signals.task_debounced.send(guard.task, key=key, task_id=old.id, successor_id=new.id)
 
 
@@ -82,6 +85,11 @@ def evicted(guard: Guard, key: str, run: Run, survivor: Call | None = None) -> N
     if not run.redelivers and not (survivor and survivor.id == run.call.id):
         settle(guard, run.call, HolderLostError(f"The run was lost: {reason}."), announce=True)
     signals.lock_recovered.send(guard.task, key=key, task_id=run.call.id, reason=reason)
+
+
+def _has_own_id(call: Call, holder: Call, record: Record) -> bool:
+    """Whether the caller chose an id, and it names no call that is going to run."""
+    return bool(call.flags & NAMED) and all(call.id != c.id for c in (holder, *record.calls))
 
 
 def _can_broadcast(app: Any) -> bool:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import SoftTimeLimitExceeded
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import AsyncResult
 
@@ -49,17 +50,25 @@ class UniqueResult(_Result[R_co]):
 
     def get(self, *args: Any, **kwargs: Any) -> R_co:
         if self._hold and not self._hold[0].replies_to_caller:
-            internals.take_over_waiting(self)
+            first = internals.first_waiter(self)
+            if first is not self and not self.ignored:
+                value: R_co = first.get(*args, **kwargs)
+                return value
         return super().get(*args, **kwargs)
 
     wait = get
+
+    def forget(self) -> None:
+        """Forget the result, unless it is a duplicate's: the first caller may be waiting for it."""
+        if not self.duplicate:
+            super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
         """Revoke the call and, unless it has started, free its key at once."""
         if self._hold:
             guard, key, call = self._hold
             gone = call._replace(attempt=ANY_ATTEMPT)
-            verdict = guard.locks.apply_soon(key, guard.policy, rules.withdraw, gone, True)
+            verdict = guard.withdraw(key, gone, forbid=True)
             if verdict is None or verdict.action is rules.Action.DONE:
                 settle(guard, call, "revoked", announce=True)
         super().revoke(*args, **kwargs)
@@ -144,7 +153,9 @@ def reopen(guard: Guard, call: Call) -> None:
             guard.task.backend.forget(call.id)
 
 
-def settle(guard: Guard, call: Call, why: str | BaseException, announce: bool = False) -> None:
+def settle(
+    guard: Guard, call: Call, why: str | BaseException, announce: bool = False, producer: Any = None
+) -> None:
     """End a result as REVOKED, or as FAILURE with an exception, unless it is already final.
 
     `announce` sends the event too, for a call whose message no worker will report.
@@ -163,7 +174,11 @@ def settle(guard: Guard, call: Call, why: str | BaseException, announce: bool = 
         event, fields = REVOKED_EVENT
         if not isinstance(why, str):
             event, fields = "task-failed", {"exception": repr(why), "traceback": None}
-        with best_effort(f"send {event}"), guard.app.events.default_dispatcher() as dispatcher:
+        with (
+            best_effort(f"send {event}"),
+            guard.app.producer_or_acquire(producer) as sender,
+            guard.app.events.Dispatcher(sender.connection, channel=sender.channel) as dispatcher,
+        ):
             dispatcher.send(event, uuid=call.id, name=call.task or task.name, **fields)
 
 
@@ -178,5 +193,7 @@ def best_effort(what: str) -> Iterator[None]:
     """For work on another call's behalf, which must not fail the call at hand."""
     try:
         yield
+    except SoftTimeLimitExceeded:
+        raise
     except Exception as error:
         logger.warning("Could not %s: %s", printable(what), type(error).__name__)

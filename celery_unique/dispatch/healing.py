@@ -18,25 +18,28 @@ from celery_unique.record import IGNORED, NAMED, ROUTED, SECOND, Call
 from celery_unique.rules import Action
 
 # The copy is the holder's call with this call's arguments, so these stay behind.
-_OWN_OPTIONS = ("countdown", "eta", "producer", "queue", "reply_to")
+_OWN_OPTIONS = ("countdown", "eta", "reply_to")
 
 
 def heal(order: Order, overdue: Call) -> bool:
     """Return false if the overdue call has lost its hold instead, so the key is now free."""
     guard, key = order.guard, order.key
     with suppress(StoreError):
-        if _was_revoked(guard, overdue):
-            guard.locks.apply(key, guard.policy, rules.withdraw, overdue, True)
+        if state := _final_state(guard, overdue):
+            verdict, _ = guard.locks.apply(key, guard.policy, rules.withdraw, overdue, True)
+            if verdict.action is Action.DONE:
+                reason = f"it had ended {state} without freeing its key"
+                signals.lock_recovered.send(guard.task, key=key, task_id=overdue.id, reason=reason)
             return False
         queue = queue_of(guard, overdue, order.args, order.kwargs)
         empty = queue_length(guard.app, queue) == 0
-        verdict, _ = guard.locks.apply(key, guard.policy, rules.resend, overdue, empty)
+        verdict, _ = guard.locks.apply(key, guard.policy, rules.resend, overdue, empty, order.call)
         if verdict.action is Action.SEND and verdict.call:
             if overdue.task != order.call.task:
                 # Another task in the scope cannot stand in. The message, if there is one, runs.
                 guard.locks.apply(key, guard.policy, rules.withdraw, overdue, False)
                 return False
-            _send_copy(order, verdict.call, queue)
+            _send_copy(order, verdict.call, queue if empty else None)
             reason = "its message was overdue, so it was sent again"
             signals.lock_recovered.send(guard.task, key=key, task_id=overdue.id, reason=reason)
     return True
@@ -68,11 +71,13 @@ def queue_length(app: Any, queue: Any) -> int | None:
     return None
 
 
-def _was_revoked(guard: Guard, call: Call) -> bool:
+def _final_state(guard: Guard, call: Call) -> str | None:
+    """How a call ended behind our back: revoked by its id, or taken by a worker of another kind."""
     # An id that the caller chose may show the state of an earlier call.
     with results.best_effort(f"read the result of {call.id}"):
-        return not call.flags & NAMED and results.state_of(guard, call) == states.REVOKED
-    return False
+        state = None if call.flags & NAMED else results.state_of(guard, call)
+        return state if state in states.READY_STATES else None
+    return None
 
 
 def _send_copy(order: Order, copy: Call, queue: Any) -> None:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from celery_unique import outcomes, results, rules, signals
+from celery.exceptions import SoftTimeLimitExceeded
+
+from celery_unique import results, rules, signals
+from celery_unique.canonical import SCALARS
 from celery_unique.dispatch import one
 from celery_unique.dispatch.order import Order, prepare
 from celery_unique.errors import ConfigurationError, PartialDispatchError, StoreError
@@ -42,6 +46,8 @@ def send_many(
                 done.append(None)
                 done[-1] = guard.task.apply_async(*_split(call), **options)
             return done
+        # A generator may go on to change what it has yielded, while that waits in its chunk.
+        calls = calls if isinstance(calls, (list, tuple)) else map(_snapshot, calls)
         for chunk in _chunks(guard, calls, options):
             try:
                 _send_chunk(guard, chunk, options.get("producer"))
@@ -52,7 +58,7 @@ def send_many(
                     raise item.error
     except Exception as error:
         handled = sum(result is not None for result in done)
-        if not handled:
+        if not handled or isinstance(error, SoftTimeLimitExceeded):
             raise
         raise PartialDispatchError(
             f"{guard.task.name}: stopped by {type(error).__name__} after {handled} calls; "
@@ -72,6 +78,16 @@ def _split(call: Any) -> tuple[Any, Any]:
         f"each call is a tuple of arguments or a dict of keywords, not a {type(call).__name__}; "
         "write (value,) for a single argument"
     )
+
+
+def _snapshot(value: Any) -> Any:
+    """As `deepcopy`, which is too slow for the plain data that most calls are."""
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if kind is dict:
+        return {name: _snapshot(part) for name, part in value.items()}
+    return kind(map(_snapshot, value)) if kind in (list, tuple) else deepcopy(value)
 
 
 def _chunks(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> Iterator[list[_Item]]:
@@ -125,7 +141,12 @@ def _decide(guard: Guard, items: list[_Item]) -> None:
         else:
             asking.append(item)
     events = [(item.order.key, one.event(item.order)) for item in asking]
-    answers = guard.locks.apply_many(guard.policy, rules.call, events)
+    try:
+        answers = guard.locks.apply_many(guard.policy, rules.call, events)
+    except BaseException as error:
+        for item in asking:
+            one.interrupt(item.order, error)
+        raise
     for item, answer in zip(asking, answers, strict=True):
         if not isinstance(answer, StoreError):
             item.verdict, item.order.seen = answer
@@ -180,7 +201,7 @@ def _collapse(order: Order, survivor: _Item) -> UniqueResult[Any]:
     assert survivor.verdict
     holder: Call = survivor.verdict.holder or survivor.verdict.call or survivor.order.call
     if call.fingerprint == survivor.order.call.fingerprint:
-        outcomes.skipped(guard, key, call, holder, order.args, order.kwargs)
+        one.report_skip(order, holder, survivor.order.seen)
         return results.shared(guard, key, holder)
     results.settle(guard, call, f"debounced: replaced by {holder.id}")
     signals.task_debounced.send(guard.task, key=key, task_id=call.id, successor_id=holder.id)

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from celery_unique import outcomes, results, rules, signals
-from celery_unique.calls import is_scheduled
+from celery_unique.calls import in_workflow, is_scheduled
 from celery_unique.dispatch import healing
 from celery_unique.dispatch.order import Order, prepare
 from celery_unique.dispatch.retries import send_retry
-from celery_unique.errors import DuplicateTaskError, StoreError
+from celery_unique.errors import ConfigurationError, DuplicateTaskError, StoreError
 from celery_unique.guard import Guard
 from celery_unique.publishing import publish_to_wake, with_ticket, without_declaring
 from celery_unique.record import COPIES, NAMED, TURN, UNSEEN, Call, Record
@@ -35,6 +35,9 @@ def send_order(order: Order) -> UniqueResult[Any]:
             verdict, order.seen = outcome
         except StoreError as error:
             verdict = without_store(order, error)
+        except BaseException as error:
+            interrupt(order, error)
+            raise
     if verdict.call is None:
         return give_way(order, verdict)
     try:
@@ -56,7 +59,7 @@ def without_store(order: Order, error: StoreError) -> Verdict:
     """Publish anyway, under the same token: the swap may have landed."""
     guard, call = order.guard, order.call
     if guard.settings.on_store_error == "raise" and not event(order)[1]:
-        _withdraw(order)
+        guard.withdraw(order.key, call)
         raise error
     if call.fingerprint:
         # Waking at once lets the worker record the call before the one that it replaces is due.
@@ -66,7 +69,7 @@ def without_store(order: Order, error: StoreError) -> Verdict:
 
 def publish(order: Order, call: Call) -> Any:
     guard = order.guard
-    if call.flags & NAMED and not call.flags & TURN:
+    if call.flags & NAMED and not in_workflow(order.options):
         results.reopen(guard, call)
     options = without_declaring(guard, with_ticket(order.options, order.key, call))
     if call.fingerprint:
@@ -78,8 +81,16 @@ def publish(order: Order, call: Call) -> Any:
 def abandon(order: Order, verdict: Verdict, error: BaseException) -> None:
     """The publish failed: free the key, and fail the calls that were skipped meanwhile."""
     if verdict.action is Action.SEND and not order.call.flags & TURN:
-        _withdraw(order)
+        order.guard.withdraw(order.key, order.call)
         results.settle(order.guard, order.call, error)
+
+
+def interrupt(order: Order, error: BaseException) -> None:
+    """A time limit or a signal ended the wait for the store, whose swap may have landed."""
+    if not isinstance(error, ConfigurationError):
+        verdict = order.guard.withdraw(order.key, order.call)
+        if verdict and verdict.action is Action.DONE:
+            results.settle(order.guard, order.call, error)
 
 
 def follow_through(order: Order, verdict: Verdict, result: Any) -> UniqueResult[Any]:
@@ -87,7 +98,7 @@ def follow_through(order: Order, verdict: Verdict, result: Any) -> UniqueResult[
     guard, key, call = order.guard, order.key, verdict.call or order.call
     signals.task_sent.send(guard.task, key=key, task_id=call.id)
     if verdict.action is Action.SEND_FIRST:
-        _replace_pending(guard, key, call, order.seen)
+        _replace_pending(order, call)
     if verdict.overdue:
         with results.best_effort(f"send {verdict.overdue.id} again"):
             healing.heal(order, verdict.overdue)
@@ -100,27 +111,27 @@ def give_way(order: Order, verdict: Verdict) -> UniqueResult[Any]:
     assert holder
     if verdict.overdue and not healing.heal(order, verdict.overdue):
         return send_order(order)
-    delivery = current_delivery.get()
-    from_holder = delivery is not None and delivery.call.token == holder.token
-    ended = holder is order.seen.cooling
-    outcomes.skipped(guard, key, order.call, holder, order.args, order.kwargs, from_holder, ended)
+    report_skip(order, holder, order.seen)
     if order.raises:
         raise DuplicateTaskError(guard.task.name, key, holder.id)
-    return results.shared(guard, key, holder, ended)
+    return results.shared(guard, key, holder, ended=holder is order.seen.cooling)
 
 
-def _replace_pending(guard: Guard, key: str, call: Call, seen: Record) -> None:
+def report_skip(order: Order, holder: Call, record: Record) -> None:
+    delivery = current_delivery.get()
+    from_holder = delivery is not None and delivery.call.token == holder.token
+    given = order.args, order.kwargs, from_holder, order.producer
+    outcomes.skipped(order.guard, order.key, order.call, holder, record, *given)
+
+
+def _replace_pending(order: Order, call: Call) -> None:
+    guard, key = order.guard, order.key
     try:
-        verdict, _ = guard.locks.apply(key, guard.policy, rules.replace, call, guess=seen)
+        verdict, _ = guard.locks.apply(key, guard.policy, rules.replace, call, guess=order.seen)
     except StoreError:
         return  # The worker records the call when its message wakes.
     for old in verdict.replaced:
-        outcomes.replaced(guard, key, old, call)
+        outcomes.replaced(guard, key, old, call, order.producer)
     if verdict.action is Action.SUPERSEDED:  # The worker settles it when it drops the message.
         successor = verdict.holder.id if verdict.holder else None
         signals.task_debounced.send(guard.task, key=key, task_id=call.id, successor_id=successor)
-
-
-def _withdraw(order: Order) -> None:
-    guard = order.guard
-    guard.locks.apply_soon(order.key, guard.policy, rules.withdraw, order.call, False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery_unique.calls import new_call, queue_name
 from celery_unique.canonical import NoStableForm, likeness
+from celery_unique.errors import ConfigurationError
 from celery_unique.guard import Guard
 from celery_unique.options import read_call_options
 from celery_unique.record import EMPTY, Call, Record
@@ -32,6 +33,11 @@ class Order:
     raises: bool = False
     seen: Record = EMPTY  # The record as the rules left it: the guess for the next swap.
 
+    @property
+    def producer(self) -> Any:
+        """The caller's own. It may be the pool's last, so asking for another could hang."""
+        return self.options.get("producer") or self.options.get("publisher")
+
 
 def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Order:
     """Take ownership of `options`."""
@@ -43,6 +49,11 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
     debounced = guard.policy.mode is Mode.DEBOUNCE
     fingerprint = _fingerprint(guard, args, kwargs, options) if debounced else ""
     call = new_call(guard, options, label, scope or guard.scope, takes_turn, fingerprint)
+    if call.fingerprint and 0 < call.expires <= call.due:
+        raise ConfigurationError(
+            f"{guard.task.name}: expires ends this call before it is due, so it would replace the "
+            "pending call and never run; raise it above debounce_for or the countdown."
+        )
     return Order(guard, args, kwargs, options, key, call, duplicates == "raise")
 
 

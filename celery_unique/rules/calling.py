@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from celery_unique.record import COPIES, Call, Record
+from celery_unique.record import COPIES, ROUTED, Call, Record
 from celery_unique.rules import debouncing, pending
 from celery_unique.rules.expiry import bury, is_stale
 from celery_unique.rules.terms import Action, Decision, Mode, Policy, Verdict
@@ -46,14 +46,18 @@ def admit(record: Record, now: int, policy: Policy, new: Call, follows: str = ""
     return Record(new, *record[1:]), Verdict(Action.SEND, new)
 
 
-def resend(record: Record, now: int, policy: Policy, overdue: Call, queue_empty: bool) -> Decision:
-    """Decide whether an overdue call needs another message."""
+def resend(
+    record: Record, now: int, policy: Policy, overdue: Call, queue_empty: bool, later: Call
+) -> Decision:
+    """Decide whether an overdue call needs another message, which the `later` call would send."""
     entry = pending.find(record, overdue)
     if not entry or entry.looked != overdue.looked or entry.wake != overdue.wake:
         return record, Verdict(Action.MISSING)
     if not queue_empty and now < entry.wake + PATIENCE * _wait(entry, policy):
         return record, Verdict(Action.DONE)
     copy = entry._replace(flags=entry.flags | COPIES, wake=now, resent=entry.resent + 1)
+    if not queue_empty:  # Perhaps nobody reads that queue, so the copy goes the later call's way.
+        copy = copy._replace(queue=later.queue, flags=copy.flags & ~ROUTED | later.flags & ROUTED)
     # The first message does not say that it has a copy, and the entry may be gone when it comes.
     record = bury(record, now, policy, copy._replace(attempt=copy.attempt - 1))
     return pending.rewrite(record, entry, copy), Verdict(Action.SEND, copy)

@@ -84,11 +84,10 @@ def _start(record: Record, now: int, policy: Policy, run: Run) -> Decision:
         return debouncing.shut_out(record, now, policy, call), verdict
     if verdict.action is Action.SKIP:
         return record, verdict._replace(call=call)
+    if entry := pending.find(record, call):
+        call = (entry if entry.attempt == call.attempt else call).flagged(call.flags | entry.flags)
     if call.flags & (FOREIGN | UNSEEN):
         call = call._replace(flags=call.flags & ~(FOREIGN | UNSEEN))
-    if entry := pending.find(record, call):
-        flags = (call.flags | entry.flags) & ~(FOREIGN | UNSEEN)
-        call = (entry if entry.attempt == call.attempt else call)._replace(flags=flags)
 
     debounced = policy.mode is Mode.DEBOUNCE
     if debounced and not call.flags & TURN and now < call.due:

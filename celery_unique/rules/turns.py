@@ -19,6 +19,9 @@ def take_turn(record: Record, now: int, policy: Policy) -> tuple[Record, int]:
     # A run that outlasts the mean is polled ever less often.
     wait = max(record.mean_run - elapsed, (elapsed - record.mean_run) // 4, MIN_WAIT)
     turn = max(record.next_turn, now + min(wait, policy.heartbeat))
+    # Until a run has ended, the one that is under way may be the only slow one.
+    if not record.mean_run:
+        turn = min(turn, now + max(elapsed, MIN_WAIT))
     turn = min(turn, now + policy.max_countdown)
     spacing = min((record.mean_run or elapsed) * 6 // 5 + HANDOVER, MAX_SPACING, policy.heartbeat)
     return record._replace(next_turn=turn + spacing // (policy.max_running or 1)), turn
@@ -29,4 +32,5 @@ def learn(record: Record, now: int, run: Run) -> Record:
     if record.next_turn <= now:
         return record._replace(next_turn=0, mean_run=0) if record.next_turn else record
     took = max(now - run.started, 1)
-    return record._replace(mean_run=(3 * (record.mean_run or took) + took) // 4)
+    # A quick run is believed at once: too short a mean costs messages, but too long a one time.
+    return record._replace(mean_run=min((3 * (record.mean_run or took) + took) // 4, 4 * took))

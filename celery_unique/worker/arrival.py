@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
-from celery_unique import keys
+from celery_unique import internals, keys
 from celery_unique.calls import new_call
 from celery_unique.canonical import digest
 from celery_unique.errors import NewerFormatError
@@ -24,6 +24,7 @@ class Arrival(NamedTuple):
     call: Call
     serializer: str | None
     header_names: tuple[str, ...]
+    body: tuple[Any, str, str] | None = None  # As it came, with its type and encoding.
 
 
 def read_arrival(guard: Guard, request: Any) -> Arrival | None:
@@ -37,7 +38,10 @@ def read_arrival(guard: Guard, request: Any) -> Arrival | None:
         logger.warning("%s, so it runs unguarded", problem)
         return None
     serializer = registry.type_to_name.get(message.content_type)
-    return Arrival(keys.new_token(), key, call, serializer, tuple(headers))
+    # The first protocol's body holds the ETA, so it cannot be sent again as it is.
+    reusable = not isinstance(message.payload, dict)
+    body = (message.body, message.content_type, message.content_encoding) if reusable else None
+    return Arrival(keys.new_token(), key, call, serializer, tuple(headers), body)
 
 
 def _ticket(guard: Guard, request: Any, header: Any) -> Ticket:
@@ -77,7 +81,7 @@ def _options_of(request: Any) -> dict[str, Any]:
         "task_id": str(request.id),
         "eta": request.eta,
         "expires": request.expires,
-        "ignore_result": request.ignore_result,
+        "ignore_result": internals.ignores_result(request),
         "reply_to": request.reply_to,
         "exchange": route.get("exchange"),
         "queue": None if route.get("exchange") else route.get("routing_key"),

@@ -137,9 +137,8 @@ class Delivery:
             raise Ignore
         if verdict.action is Action.SKIP and holder:
             request = self.request
-            ended = holder is self._record.cooling
             outcomes.skipped(
-                guard, self.key, call, holder, request.args, request.kwargs, ended=ended
+                guard, self.key, call, holder, self._record, request.args, request.kwargs
             )
             raise Dropped(f"skipped: {holder.id} holds the key")
         if verdict.action is Action.SUPERSEDED:
@@ -164,7 +163,7 @@ class Delivery:
     def _run_unguarded(self) -> None:
         self.admitted = True
         # Its entry must not go on skipping calls once the store is back.
-        self.guard.locks.apply_soon(self.key, self.guard.policy, rules.withdraw, self.call, False)
+        self.guard.withdraw(self.key, self.call)
 
     def _heartbeat(self) -> bool:
         """Renew the lease. The main process does too, but only we can tell that it was lost."""

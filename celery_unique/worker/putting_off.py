@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
-from celery_unique.guard import Guard
+from celery_unique.guard import HEADER, Guard
 from celery_unique.publishing import publish_to_wake, with_ticket
 from celery_unique.record import IGNORED, Call
 from celery_unique.worker.arrival import PROPERTY, Arrival
@@ -37,9 +37,37 @@ def put_off(guard: Guard, request: Any, arrival: Arrival, call: Call) -> None:
         "add_to_parent": False,
         "task_type": guard.task,
     }
-    # Not through `apply_async`: a subclass's override has had its say on this message.
-    send = partial(guard.app.send_task, guard.task.name, request.args, request.kwargs)
-    publish_to_wake(send, with_ticket(options, arrival.key, call), call.wake)
+    options = with_ticket(options, arrival.key, call)
+    with guard.app.producer_or_acquire() as producer:
+        options["producer"] = _AsItCame(producer, dict(options["headers"]), arrival.body)
+        # Not through `apply_async`: a subclass's override has had its say on this message.
+        send = partial(guard.app.send_task, guard.task.name, request.args, request.kwargs)
+        publish_to_wake(send, options, call.wake)
+
+
+class _AsItCame:
+    """A producer that undoes what handlers have done to a message since it came.
+
+    Those that carry a tenant take it out of the arguments before a run, or write the current one
+    into the headers of each message that is sent, and here there is none.
+    """
+
+    def __init__(self, producer: Any, headers: dict[str, Any], body: Any) -> None:
+        self._producer = producer
+        self._headers = headers
+        self._body = body
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        headers = options.get("headers") or {}
+        if HEADER in headers and self._body and "task" in headers:
+            body, options["content_type"], options["content_encoding"] = self._body
+            options["headers"] = {**self._headers, "eta": headers["eta"]}
+        elif HEADER in headers:  # The first protocol. An event has no ticket.
+            options["headers"] = {**headers, **self._headers}
+        return self._producer.publish(body, **options)
 
 
 def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:

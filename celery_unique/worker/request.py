@@ -123,7 +123,7 @@ class UniqueRequest(Request):  # type: ignore[misc]
             return False
         if not self.time_start and internals.is_revoked(self.id):
             self.withdraw()  # Celery itself would notice only when the message is due.
-        return bool(self._withdrawn or (self.acknowledged and not internals.is_active(self)))
+        return bool(self._withdrawn or self.acknowledged)
 
     def _child_died(self) -> None:
         task, arrival = self.task, self.arrival
@@ -173,7 +173,7 @@ def _on_revoked(sender: Any, request: Any, terminated: bool, **_: Any) -> None:
     arrival = (request.properties or {}).get(PROPERTY)
     guard = getattr(sender, "unique_guard", None)
     if arrival and guard and not terminated and not internals.is_revoked(request.id):
-        guard.locks.apply_soon(arrival.key, guard.policy, rules.withdraw, arrival.call, False)
+        guard.withdraw(arrival.key, arrival.call)
 
 
 celery_signals.task_revoked.connect(_on_revoked, weak=False)

@@ -67,6 +67,7 @@ def queued(server):
             SimpleNamespace(
                 id=message["headers"]["id"],
                 args=json.loads(base64.b64decode(message["body"]))[0],
+                kwargs=json.loads(base64.b64decode(message["body"]))[1],
                 headers=message["headers"],
                 properties=message["properties"],
             )

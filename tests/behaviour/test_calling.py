@@ -301,3 +301,21 @@ def test_an_eager_task_retries_with_new_arguments_and_holds_no_key(new_app):
 
     assert [(result.get(), result.duplicate) for result in results] == [("second", False)] * 2
     assert fetch.get_lock(7) is None
+
+
+def test_forgetting_a_duplicate_leaves_the_first_caller_its_result(app, new_app, define):
+    sync = define()
+    first, second = sync.delay(7), sync.delay(7)
+    app.backend.store_result(first.id, "value", "SUCCESS")
+
+    second.forget()
+
+    assert new_app().AsyncResult(first.id).result == "value"
+
+
+def test_an_id_that_was_skipped_and_then_forced_is_pending_again(define):
+    sync = define()
+    sync.delay(7)
+    sync.apply_async((7,), task_id="mine")
+
+    assert sync.apply_async((7,), task_id="mine", duplicates="wait").state == "PENDING"

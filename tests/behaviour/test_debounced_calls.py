@@ -3,12 +3,13 @@
 import copy
 import time
 import uuid
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from http import HTTPStatus
 
 import pytest
 from kombu.exceptions import EncodeError
 
+from celery_unique import ConfigurationError
 from tests.support.processes import wait_until
 
 
@@ -165,3 +166,24 @@ def test_a_long_quiet_time_is_sent_as_short_countdowns(define, queued):
 
     assert datetime.fromisoformat(queued()[0].headers["eta"]).timestamp() <= time.time() + 600
     assert seconds_until_due(save, 7) > 23 * 3600
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"expires": 30}, ConfigurationError),
+        ({"expires": 100, "countdown": 200}, ConfigurationError),
+        ({"expires": timedelta(hours=1)}, TypeError),
+        ({"eta": 1_800_000_000}, TypeError),
+        ({"countdown": timedelta(seconds=5)}, TypeError),
+        ({"countdown": "5"}, TypeError),
+    ],
+)
+def test_wrong_timing_is_refused_by_name_and_spares_the_pending_call(define, options, error):
+    save = define(debounce_for=60, debounce_id="item")
+    pending = save.delay(7, "pending")
+
+    with pytest.raises(error, match=next(iter(options))):
+        save.apply_async((7, "wrong"), **options)
+
+    assert (save.get_lock(7).task_id, pending.state) == (pending.id, "PENDING")

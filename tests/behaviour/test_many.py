@@ -1,6 +1,7 @@
 """`apply_async_many` follows the rules of a single call, a chunk at a time."""
 
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
 
 from celery_unique import (
@@ -9,6 +10,7 @@ from celery_unique import (
     PartialDispatchError,
     UnstableKeyError,
 )
+from celery_unique.stores import MemoryStore
 from tests.support.processes import TIMEOUT
 
 MODES = {
@@ -84,6 +86,57 @@ def test_a_generator_is_sent_as_it_is_read(define, server):
     assert sent_while_reading[0] > 0
     assert (len(results), server.client.llen("celery")) == (2501, 2500)
     assert results[-1].id == results[0].id
+
+
+def test_a_generator_may_reuse_what_it_has_yielded(define, queued):
+    def calls():
+        ids, keywords = [], {}
+        for number in range(3):
+            ids[:] = [number, {"of": [number]}]
+            yield (ids,)
+            keywords["item"] = number
+            yield keywords
+
+    sync = define()
+    results = sync.apply_async_many(calls())
+
+    assert [m.args for m in queued()[::2]] == [[[n, {"of": [n]}]] for n in range(3)]
+    assert [m.kwargs for m in queued()[1::2]] == [{"item": n} for n in range(3)]
+    assert [sync.get_lock(n).task_id for n in range(3)] == [r.id for r in results[1::2]]
+
+
+class Interrupting(MemoryStore):
+    """A time limit strikes after the last of three swaps has landed, and before its reply."""
+
+    swaps = 0
+
+    def swap(self, *swap):
+        held = super().swap(*swap)
+        self.swaps += 1
+        if self.swaps == 3:
+            raise SoftTimeLimitExceeded
+        return held
+
+
+@holding_modes
+@pytest.mark.parametrize("together", [True, False], ids=["many", "loop"])
+def test_a_time_limit_during_a_swap_strands_no_lock(new_app, define, queued, options, together):
+    sync = define(on=new_app(unique_backend=Interrupting()), **options)
+
+    with pytest.raises(SoftTimeLimitExceeded):
+        sync.apply_async_many([(0,), (1,), (2,)]) if together else [*map(sync.delay, range(3))]
+
+    held = {lock.task_id for item in range(3) if (lock := sync.get_lock(item))}
+    assert held == {message.id for message in queued()}
+
+
+def test_a_time_limit_midway_is_raised_as_it_is(define):
+    def calls():
+        yield (0,)
+        raise SoftTimeLimitExceeded
+
+    with pytest.raises(SoftTimeLimitExceeded):
+        define().apply_async_many(calls())
 
 
 def then_raise(calls):

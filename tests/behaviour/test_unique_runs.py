@@ -385,3 +385,18 @@ def test_finished_keys_leave_nothing_in_the_store(deployment, tasks, journal, it
 
     wait_until(lambda: not deployment.redis.client.keys(pattern))
     assert set(deployment.redis.client.keys("unique*")) <= before
+
+
+def test_skipping_a_repeat_of_a_running_calls_id_does_not_revoke_that_run(
+    deployment, tasks, journal, item
+):
+    gate = deployment.gate()
+    running = tasks.processing.apply_async((gate, "ran"), task_id=item)
+    journal.wait_for("start")
+    waiting = tasks.processing.apply_async((gate,), queue="unread")
+
+    assert tasks.processing.apply_async((gate,), task_id=item).id == waiting.id
+
+    assert tasks.processing.AsyncResult(item).state == "PENDING"
+    deployment.open(gate)
+    assert running.get(TIMEOUT) == "ran"

@@ -1,12 +1,12 @@
 """Verdicts that need a real worker, or its death."""
 
 import json
-import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from celery_unique import HolderLostError
+from celery_unique import HolderLostError, clock
+from celery_unique.record import SECOND
 from tests.cli.running import BRIEFLY, SHOP, eventually, refusal, shown, unique, unique_json
 from tests.support.processes import wait_until
 from tests.support.rabbitmq_server import rabbitmq_server
@@ -97,7 +97,7 @@ def test_a_live_run_is_released_by_key_but_by_arguments_only_if_confirmed(deploy
 
 def test_a_live_run_whose_lease_has_lapsed_is_no_orphan(deployment, tasks, monkeypatch):
     gate, result = start(deployment, tasks.report)
-    monkeypatch.setattr(tasks.report.unique_guard.locks, "_clock", lambda: time.time() + 700)
+    monkeypatch.setattr(clock, "now", lambda now=clock.now: now() + 700 * SECOND)
     assert shown(deployment, "unrenewed", tasks.report, gate)["state"] == "lease lapsed"
     unique(deployment, "release", tasks.report.lock_key(gate), "--timeout", "2")
     assert result.state == "PENDING"

@@ -3,14 +3,14 @@
 import json
 import re
 import shlex
-import time
 import uuid
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from celery_unique import HolderLostError
+from celery_unique import HolderLostError, clock
 from celery_unique.cli import COMMANDS
+from celery_unique.record import SECOND
 from tests.cli.running import BRIEFLY, SHOP, Terminal, refusal, shown, unique, unique_json
 from tests.support.processes import ROOT, wait_until
 
@@ -30,9 +30,8 @@ def listed(deployment, *filters, field="task_id"):
 
 
 def called_long_ago(monkeypatch, task, *args):
-    locks = task.unique_guard.locks
     with monkeypatch.context() as patch:
-        patch.setattr(locks, "_clock", lambda: time.time() - 7200)
+        patch.setattr(clock, "now", lambda now=clock.now: now() - 7200 * SECOND)
         return task.delay(*args)
 
 

@@ -28,3 +28,20 @@ def pass_visibility_timeout(deployment):
     with deployment.app.connection_for_write(transport_options=options) as connection:
         deployment.redis.client.delete("unacked_mutex")
         connection.default_channel.qos.restore_visible(num=1000, interval=1)
+
+
+def freeze_between_messages(deployment, worker):
+    """Kombu pops a message and then lists it as unacknowledged. A fault in between loses it."""
+
+    def frozen():
+        worker.thaw()
+        worker.wait_until(lambda: not _in_transit(deployment))
+        worker.freeze()
+        return not _in_transit(deployment)
+
+    wait_until(frozen)
+
+
+def _in_transit(deployment):
+    counts = deployment.redis.command_counts()
+    return counts["lpush"] - counts["hset"]

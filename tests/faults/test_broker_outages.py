@@ -87,7 +87,9 @@ def test_waiters_all_run_in_turn_after_the_broker_restarts(start):
     worker = deployment.start_worker(concurrency=3)
     results = [tasks.wait.delay(gate, number) for number in range(4)]
     journal.wait_for("put off", count=6)
+    broker.freeze_between_messages(deployment, worker)
     with outages.stopped(deployment.redis):
+        worker.thaw()
         worker.wait_for_log("Connection to broker lost")
         journal.wait_for("store failed")
     deployment.open(gate)

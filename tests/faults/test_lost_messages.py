@@ -154,3 +154,33 @@ def test_a_long_countdown_is_not_taken_for_a_lost_message(idle, item):
     assert task.delay(item).id == first.id
     assert not broker.queued(idle)
     assert task.get_lock(item).due > datetime.now(timezone.utc) + timedelta(seconds=10 * LEASE)
+
+
+def test_a_holder_in_a_queue_that_nobody_reads_is_sent_again_the_later_calls_way(deploy, item):
+    deployment = deploy("tests.faults.tasks", unique_lease=0.3)
+    task = deployment.tasks.finished
+    first = task.apply_async((item, "kept"), queue="retired")
+
+    wait_until(lambda: task.delay(item, "kept").duplicate and broker.queued(deployment))
+
+    deployment.start_worker()
+    assert first.get(TIMEOUT) == "kept"
+    deployment.consume("retired")
+    deployment.journal.wait_for("postrun", count=2, task_id=first.id)
+    assert len(deployment.journal.entries("start")) == 1
+
+
+@pytest.mark.parametrize("state", ["SUCCESS", "FAILURE", "REVOKED"])
+def test_a_holder_that_ended_behind_our_back_gives_way_and_keeps_its_result(idle, item, state):
+    first = [task.delay(item) for task in merging(idle)]
+    for result in first:  # As a worker does that lacks the task, or has it as a plain one.
+        broker.take(idle, "celery")
+        idle.app.backend.store_result(result.id, None if state == "SUCCESS" else KeyError(), state)
+    let_leases_pass(1.2)
+
+    later = [task.delay(item) for task in merging(idle)]
+
+    assert [result.duplicate for result in later] == [False] * 3
+    assert [task.get_lock(item).task_id for task in merging(idle)] == [r.id for r in later]
+    assert [result.state for result in first] == [state] * 3
+    assert [e.task_id for e in idle.journal.entries("lock_recovered")] == [r.id for r in first]

@@ -1,6 +1,9 @@
 """No `get()` hangs, whether results are stored, ignored, absent or sent to one client."""
 
+import sys
+
 import pytest
+from celery import Celery
 from celery.exceptions import TaskRevokedError
 
 from celery_unique import HolderLostError
@@ -109,3 +112,36 @@ class TestRpc:
         assert deployment.start_python(f"tasks.finished.delay({item!r}, 'healed')").wait() == 0
         deployment.consume("unread")
         assert first.get(TIMEOUT) == "healed"
+
+
+GREENLETS = """
+import gevent.monkey
+gevent.monkey.patch_all()
+import tests.faults.tasks as tasks
+tasks.echo.delay(0).get(30)  # Celery's own first waits must not race.
+results = [tasks.finished.delay("shared", "value", seconds=0.5) for _ in range(3)]
+waits = [gevent.spawn(result.get, 30) for result in results]
+print([wait.get() for wait in waits])
+"""
+
+
+def test_greenlets_can_wait_for_one_result_together(deploy):
+    pytest.importorskip("gevent")
+    deployment = deploy("tests.faults.tasks")
+    deployment.start_worker()
+    client = deployment.start_process([sys.executable, "-c", GREENLETS])
+    assert client.wait() == 0, client.logs()
+    assert "['value', 'value', 'value']" in client.logs()
+
+
+def test_a_duplicate_of_a_call_sent_by_name_does_not_wait_for_an_ignored_result(deploy):
+    deployment = deploy("tests.faults.tasks")
+    deployment.start_worker()
+    gate = deployment.gate()
+    with Celery(broker=deployment.redis.url, set_as_current=False) as stranger:
+        stranger.send_task("ignored", (gate,))
+    deployment.journal.wait_for("start")
+    duplicate = deployment.tasks.ignored.delay(gate)
+    deployment.open(gate)
+    assert duplicate.duplicate
+    assert duplicate.get(TIMEOUT) is None

@@ -133,6 +133,19 @@ def test_a_message_that_was_put_off_arrives_as_it_was_sent(deployment, tasks, jo
     assert put_off.get(TIMEOUT) == direct.get(TIMEOUT)
 
 
+def test_a_message_that_was_put_off_keeps_the_tenant_that_handlers_carry(deploy):
+    deployment = deploy("tests.faults.tenant_tasks")
+    deployment.start_worker()
+    tasks, journal, gate = deployment.tasks, deployment.journal, deployment.gate()
+    tasks.tenant.set("acme")
+    direct = tasks.as_tenant.delay(gate)
+    journal.wait_for("start")
+    put_off = tasks.as_tenant.delay(gate)
+    journal.wait_for("received", count=3, task_id=put_off.id)
+    deployment.open(gate)
+    assert [direct.get(TIMEOUT), put_off.get(TIMEOUT)] == [["acme", "acme"]] * 2
+
+
 def test_a_message_that_was_put_off_keeps_its_continuations(deployment, tasks, journal, item, hold):
     gate = hold(tasks.wait, item)
     linked = tasks.wait.apply_async((item, "linked"), link=tasks.echo.s("link"))

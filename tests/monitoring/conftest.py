@@ -1,11 +1,11 @@
-import time
 import uuid
 from types import SimpleNamespace
 
 import pytest
 from celery import Celery
 
-from celery_unique import StoreError, UniqueTask
+from celery_unique import StoreError, UniqueTask, clock
+from celery_unique.record import SECOND
 from celery_unique.stores import MemoryStore
 
 
@@ -35,7 +35,7 @@ def caller(monkeypatch):
 
     def call_long_ago(task, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(task.unique_guard.locks, "_clock", lambda: time.time() - 3600)
+            patch.setattr(clock, "now", lambda now=clock.now: now() - 3600 * SECOND)
             return task.delay(*args)
 
     with app:

@@ -3,7 +3,7 @@
 import itertools
 
 from celery_unique import rules
-from celery_unique.record import COPIES, EMPTY, FOREIGN, SECOND, UNSEEN, Call, Run
+from celery_unique.record import COPIES, EMPTY, FOREIGN, SECOND, TURN, UNSEEN, Call, Run
 from celery_unique.rules import Action, Ending, Mode, Policy
 
 LEASE = Policy().lease
@@ -49,7 +49,7 @@ class Key:
     def look(self, queue_empty=True):
         """Make a duplicate call, and return the copy that it sends, if any."""
         overdue = self.ask().overdue
-        return overdue and self.apply(rules.resend, overdue, queue_empty).call
+        return overdue and self.apply(rules.resend, overdue, queue_empty, overdue).call
 
 
 def leases_at_which_copies_go_out(key, queue_empty, leases):
@@ -84,7 +84,7 @@ def test_a_call_sent_again_runs_once_though_another_took_its_place():
     key = Key()
     first = key.send(expires=key.now + DAY)
     key.now += LEASE
-    copy = key.apply(rules.resend, key.ask(expires=key.now + DAY).overdue, True).call
+    copy = key.apply(rules.resend, key.ask(expires=key.now + DAY).overdue, True, first).call
     assert key.ask().action is Action.SEND
     assert key.start(first) is Action.RUN
     key.end(key.record.running[0].call)
@@ -183,3 +183,23 @@ def test_a_retry_revoked_before_its_run_has_ended_holds_nothing():
     assert key.apply(rules.withdraw, retry, False).action is Action.DONE
     key.end(call, sequel=retry)
     assert key.ask().action is Action.SEND
+
+
+def test_waiters_behind_a_first_run_come_back_within_its_own_length():
+    key = Key()
+    key.start(key.new(flags=TURN))
+    key.now += 2 * SECOND
+    for number in range(100):
+        verdict = key.apply(rules.start, Run(str(number), key.new(flags=TURN), "worker", False))
+        assert verdict.call.wake - key.now < 3 * SECOND
+
+
+def test_one_quick_run_outweighs_a_slow_one_in_spacing_the_turns():
+    key = Key()
+    for length in (3 * SECOND, SECOND // 1000):
+        call = key.new(flags=TURN)
+        key.start(call)
+        key.now += length
+        assert key.start(key.new(flags=TURN), "waiter") is Action.PUT_OFF
+        key.end(call)
+    assert 0 < key.record.mean_run < SECOND // 100

@@ -81,7 +81,7 @@ class Key(RuleBasedStateMachine):
             assert self.record.waiting.token == name
         self.made[(verdict.holder or new).token] = int(name)
         if verdict.overdue:
-            _, look = self.apply(rules.resend, verdict.overdue, True)
+            _, look = self.apply(rules.resend, verdict.overdue, True, new)
             assert look.call.id == verdict.overdue.id
             self.messages.append(look.call)
 

@@ -97,12 +97,12 @@ class Actors:
             with suppress(NoReply):
                 yield from world.update(skew, rules.replace, verdict.call)
         if verdict.overdue:
-            stands = yield from self._heal(verdict.overdue, job, skew)
+            stands = yield from self._heal(verdict.overdue, call, job, skew)
             if not stands and verdict.action is Action.SKIP:
                 job.holder = job
                 yield from self._dispatch(call, job, skew, follows)
 
-    def _heal(self, overdue, job, skew):
+    def _heal(self, overdue, call, job, skew):
         """Return false if the overdue call turns out to have been revoked."""
         world = self.world
         with suppress(NoReply):
@@ -110,7 +110,7 @@ class Actors:
                 yield from world.update(skew, rules.withdraw, overdue, True)
                 return False
             empty = world.drained_at <= world.now
-            verdict = yield from world.update(skew, rules.resend, overdue, empty)
+            verdict = yield from world.update(skew, rules.resend, overdue, empty, call)
             if verdict.action is Action.SEND:
                 yield world.latency()
                 self._send(verdict.call, job)

@@ -222,7 +222,7 @@ class Referee:
     def _on_replace(self, before, verdict, heard, call):
         self.jobs[call.id].ordered = heard
 
-    def _on_resend(self, before, verdict, heard, overdue, queue_empty):
+    def _on_resend(self, before, verdict, heard, overdue, queue_empty, later):
         self.resends += verdict.action is Action.SEND
 
     def _on_withdraw(self, before, verdict, heard, call, forbid):
