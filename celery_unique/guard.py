@@ -23,7 +23,6 @@ from celery_unique.stores import Store
 if TYPE_CHECKING:
     from celery_unique.results import UniqueResult
 
-HEADER = "unique_ticket"
 MAX_CACHED = 256  # The longest text argument whose key is remembered.
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from celery.app.routes import MapRoute
 
 from celery_unique import clock
-from celery_unique.guard import HEADER, Guard
-from celery_unique.record import SECOND, Call, encode_ticket
+from celery_unique.guard import Guard
+from celery_unique.record import HEADER, SECOND, Call, encode_ticket
 
 _ROUTING = ("queue", "exchange", "routing_key")
 

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 from celery_unique.errors import NewerFormatError
 
 FORMAT: Final = 1
+HEADER: Final = "unique_ticket"
 SECOND: Final = 1_000_000
 
 # The bits of `Call.flags`.

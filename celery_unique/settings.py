@@ -16,7 +16,7 @@ from celery_unique import spelling, values
 from celery_unique.errors import ConfigurationError
 from celery_unique.record import SECOND
 from celery_unique.rules import Policy
-from celery_unique.stores import Store, broker_namespace
+from celery_unique.stores import Store, broker_namespace, result_key_prefix
 from celery_unique.stores.schemes import checked_options, known_kind
 
 _USUAL = Policy()
@@ -33,24 +33,28 @@ class Settings:
     context: Callable[[], Any] | None
     lease: int
     retention: int
-    max_countdown: int
+    visibility: int  # How long the broker waits before it delivers a message again.
     on_store_error: str
+
+    @property
+    def max_countdown(self) -> int:
+        return min(_USUAL.max_countdown, self.visibility // 2)
 
 
 def read_settings(app: Any) -> Settings:
     conf = app.conf
-    namespace = (conf.prefix or "").lower()
-    ours = {n: n.lower().removeprefix(namespace) for n in conf if _is_ours(n, namespace)}
+    # Celery's old names, which have no namespace, begin with CELERY_ too.
+    namespace = f"{(app.namespace or 'celery').rstrip('_').lower()}_"
+    ours = {n: n.lower().removeprefix(namespace) for n in conf if _is_ours(n, namespace, app)}
     spelling.check("The Celery configuration", ours.values(), spelling.SETTINGS)
 
     def get(name: str, default: Any = None) -> Any:
         # `add_defaults` would override the user's values, so defaults are applied here.
-        value = conf.get(name, conf.get(name.upper()))
+        value = conf.first(name, name.upper(), f"{namespace}{name}".upper())
         value = value.strip() if isinstance(value, str) else value
         return default if value is None or value == "" else value
 
-    timeout = (conf.broker_transport_options or {}).get("visibility_timeout") or 3600
-    visibility = values.duration("visibility_timeout", timeout)
+    visibility = _visibility(app)
     retention = max(_USUAL.retention, 2 * visibility) / SECOND
     on_error = get("unique_on_store_error", "wait")
     backend = _backend(get("unique_backend"))
@@ -64,17 +68,25 @@ def read_settings(app: Any) -> Settings:
     return Settings(
         backend=backend,
         backend_options=backend_options,
-        prefix=_prefix(app, get("unique_prefix")),
+        prefix=_prefix(app, get("unique_prefix"), derived=backend is None),
         context=_function(get("unique_context")),
         lease=values.duration("unique_lease", get("unique_lease", _USUAL.lease / SECOND), 0.1),
         retention=values.duration("unique_retention", get("unique_retention", retention)),
-        max_countdown=min(_USUAL.max_countdown, visibility // 2),
+        visibility=visibility,
         on_store_error=values.choice("unique_on_store_error", on_error, "wait", "run", "raise"),
     )
 
 
-def _is_ours(name: Any, namespace: str) -> bool:
-    return isinstance(name, str) and name.lower().startswith(f"{namespace}unique_")
+def _is_ours(name: Any, namespace: str, app: Any) -> bool:
+    starts = (f"{namespace}unique_", *(() if app.namespace else ("unique_",)))
+    return isinstance(name, str) and name.lower().startswith(starts)
+
+
+def _visibility(app: Any) -> int:
+    timeout = (app.conf.broker_transport_options or {}).get("visibility_timeout") or 3600
+    with suppress(TypeError, ValueError):
+        timeout = min(float(timeout), values.MAX_SECONDS / 2)  # A huge one stands for "never".
+    return values.duration("visibility_timeout", timeout)
 
 
 def _backend(value: Any) -> str | Store | None:
@@ -87,8 +99,9 @@ def _backend(value: Any) -> str | Store | None:
     raise ConfigurationError(f"unique_backend is a {type(value).__name__}; give a URL or a Store.")
 
 
-def _prefix(app: Any, chosen: Any) -> str:
+def _prefix(app: Any, chosen: Any, derived: bool) -> str:
     global_prefix, virtual_host = broker_namespace(app)
+    global_prefix = global_prefix or (result_key_prefix(app) if derived else "")
     if chosen is None:
         chosen = f"unique:{quote(virtual_host, safe='/')}"
     if not isinstance(chosen, str) or not _PREFIX.fullmatch(chosen.rstrip(":")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
@@ -117,6 +118,8 @@ class UniqueTask(_Task[P, R_co]):
     def _reread(self, changed: str) -> None:
         if changed in OPTIONS:
             vars(self).pop("unique_guard", None)
+            with suppress(AttributeError):  # The pytest fixture keeps its own.
+                del self.unique_guard
 
     def apply_async(
         self,

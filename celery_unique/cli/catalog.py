@@ -59,7 +59,11 @@ class Catalog:
         target = target.strip()
         scope = keys.scope_of(self.settings.prefix, target)
         if scope is None:
-            return self._find_call(target, **call)
+            contexts = call.pop("context", None)
+            if contexts and not self.settings.context:
+                raise Failure("This app has no unique_context; leave out --context.")
+            each = [self._find_call(target, **call, context=value) for value in contexts or [None]]
+            return next((found for found in each if found.lock), each[0])
         if any(value is not None for value in call.values()):
             raise Failure("--args, --kwargs, --context and --scope go with a task, not a key.")
         users = [name for name, guard in self.guards.items() if guard.scope == scope]

@@ -58,9 +58,11 @@ def _message(survey: Survey, found: Found, lock: Lock) -> Diagnosis:
     length = survey.lengths.get(queue.name) if queue else None
     now = clock.now()
     due = f"due {when(call.due)}, at {lock.due:%Y-%m-%d %H:%M:%S} UTC"
-    if length and not worker and survey.asked and not survey.readers(queue.name):
+    unread = length and not worker and survey.asked and not survey.readers(queue.name)
+    if unread and not survey.has_silent_reader(queue.name):
         summary = f"Queued in {queue.name!r} and {due}, but nobody consumes that queue."
-        return Diagnosis("no consumer", summary, f"Start a worker with `-Q {queue.name}`.")
+        advice = f"Start a worker with `-Q {queue.name}`. (A busy solo worker cannot answer.)"
+        return Diagnosis("no consumer", summary, advice)
     # RabbitMQ may keep a delayed message in a queue of its own.
     findable = survey.asked and (survey.driver == "redis" or now >= call.wake)
     if length == 0 and not worker and findable and found.guard:

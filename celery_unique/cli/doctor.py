@@ -18,7 +18,7 @@ from celery_unique import keys
 from celery_unique.cli import FOUND_FAULT, options, output
 from celery_unique.cli.catalog import Catalog
 from celery_unique.cli.survey import Survey
-from celery_unique.errors import StoreError, UniqueError
+from celery_unique.errors import ConfigurationError, StoreError, UniqueError
 from celery_unique.guard import Guard
 from celery_unique.record import SECOND
 from celery_unique.rules import Mode
@@ -88,8 +88,9 @@ def _examine(catalog: Catalog, survey: Survey) -> Iterator[Finding]:
                 yield Finding("fail", "store", str(error), "Start it, or correct its URL.")
             except UniqueError as error:
                 yield Finding("fail", "store", *_with_fix(error))
+        registered = survey.ask("registered")  # Any worker answers this, and at once.
         asked = time.time()
-        replies = survey.ask("unique_probe", token=token)
+        replies = survey.ask("unique_probe", [*registered], token=token) if registered else {}
     finally:
         for store, mark in marks.items():
             with suppress(UniqueError):
@@ -97,16 +98,29 @@ def _examine(catalog: Catalog, survey: Survey) -> Iterator[Finding]:
     for what in survey.unchecked:
         fix = "Run this again with the broker and the workers up, or with a longer --timeout."
         yield Finding("warn", "workers", f"Could not check {what}.", fix)
+    for worker, listed in sorted(registered.items()):
+        tasks = sorted(catalog.guards.keys() & {line.partition(" [")[0] for line in listed})
+        yield from _guards(worker, tasks, replies.get(worker))
     for worker, reply in sorted(replies.items()):
-        yield _clock(worker, reply["time"], asked, reply["arrived"], settings.lease)
+        yield _clock(worker, reply["time"], asked, survey.arrived[worker], settings.lease)
         for store, mark in marks.items():
             views = [reply["tasks"][name] for name in stores[store] if name in reply["tasks"]]
             yield from dict.fromkeys(
                 _shared(worker, v, store, mark, settings.prefix) for v in views
             )
-    visibility = (catalog.app.conf.broker_transport_options or {}).get("visibility_timeout")
-    if visibility or survey.driver in ("redis", "sqs"):
-        yield _retention(settings.retention, float(visibility or 3600))
+    chosen = "visibility_timeout" in (catalog.app.conf.broker_transport_options or {})
+    if chosen or survey.driver in ("redis", "sqs"):
+        yield _retention(settings.retention, settings.visibility / SECOND)
+
+
+def _guards(worker: str, tasks: list[str], reply: dict[str, Any] | None) -> Iterator[Finding]:
+    """A worker that has one of our tasks must have it as a unique one."""
+    if reply is None and tasks:
+        fix = "Install celery_unique there, and let that host reach the store."
+        yield Finding("fail", "workers", f"{worker} is up, but did not report on its store.", fix)
+    elif reply and (plain := [name for name in tasks if name not in reply["tasks"]]):
+        message = f"{worker} runs {', '.join(plain)} without UniqueTask, so it frees no keys."
+        yield Finding("fail", "workers", message, "Deploy the workers before the callers.")
 
 
 def _store(store: Store, key: str, lease: int) -> Iterator[Finding]:
@@ -123,9 +137,11 @@ def _store(store: Store, key: str, lease: int) -> Iterator[Finding]:
                 break
         else:
             yield Finding("ok", "store", f"{store} answers, and swaps atomically.")
-    for hazard in store.hazards():
-        # A server that will not tell its settings may well be sound.
-        yield Finding("warn" if "refuses" in hazard else "fail", "eviction", *_with_fix(hazard))
+    try:
+        yield from (Finding("fail", "eviction", *_with_fix(hazard)) for hazard in store.hazards())
+    except ConfigurationError as error:  # A server that will not tell may well be sound.
+        message = f"Could not check whether it evicts: {_with_fix(error)[0]}"
+        yield Finding("warn", "eviction", message, "Check by hand that it keeps keys when full.")
     asked, clock = time.time(), store.clock()
     if clock is not None:
         yield _clock(store, clock, asked, time.time(), lease)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeVar
+from uuid import UUID
 
 import click
 from kombu.utils.json import loads
@@ -31,7 +32,7 @@ def _option(*names: str, read: Callable[[str], Any], **settings: Any) -> Callabl
 
 def _json(kind: type, example: str) -> Callable[[str], Any]:
     def read(text: str) -> Any:
-        with suppress(ValueError, TypeError, ArithmeticError, RecursionError):
+        with suppress(ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
             if isinstance(value := loads(text), kind):
                 return value
         raise ValueError(f"must be JSON such as '{example}', with text in double quotes")
@@ -39,10 +40,13 @@ def _json(kind: type, example: str) -> Callable[[str], Any]:
     return read
 
 
-def _json_or_text(text: str) -> Any:
-    with suppress(ValueError):
-        return _json(object, "")(text)
-    return text
+def _readings(text: str) -> list[Any]:
+    """Each value that would be shown as this text."""
+    readings = []
+    for read in (_json(object, ""), str, UUID):
+        with suppress(ValueError):
+            readings.append(read(text))
+    return readings
 
 
 def _states(text: str) -> set[str]:
@@ -81,7 +85,7 @@ timeout = _option(
 call = _together(
     _option("--args", "-a", read=_json(list, "[42]"), help="Positional arguments, as JSON."),
     _option("--kwargs", "-k", read=_json(dict, '{"id": 42}'), help="Keyword arguments, as JSON."),
-    _option("--context", read=_json_or_text, help="The value of unique_context at the call."),
+    _option("--context", read=_readings, help="The value of unique_context at the call."),
     _option("--scope", read=str, help="The unique_scope that the call gave."),
 )
 filters = _together(

@@ -63,7 +63,8 @@ def command(target: str, timeout: float, as_json: bool, **call: Any) -> None:
                 output.say(f"{title:<13}{value}")
     print()
     if ignored:
-        output.say(f"The key ignores {', '.join(ignored)}: calls that differ only there share it.")
+        verb = "seems to ignore" if guard and guard.options.identity.function else "ignores"
+        output.say(f"The key {verb} {', '.join(ignored)}: calls that differ only there share it.")
     output.say(summary)
     output.say(advice)
 

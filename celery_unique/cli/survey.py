@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from celery.app.routes import MapRoute
 from celery_unique import internals
 from celery_unique.cli.catalog import Found
 from celery_unique.dispatch.healing import queue_length, queue_of
+
+PATIENCE = 10  # Seconds, for a worker that is waiting for its store to time out.
 
 
 class Survey:
@@ -25,6 +27,8 @@ class Survey:
         self.lengths: dict[str, int | None] = {}
         self.workers: dict[str, Any] = {}
         self.holders: dict[str, str] = {}  # Which worker has each task id.
+        self.arrived: dict[str, float] = {}  # When each worker's last reply came.
+        self._some_failed = False
 
     def look_for(self, targets: Iterable[Found]) -> None:
         """Count the queues before and after asking, so that a message on the move is seen."""
@@ -35,16 +39,17 @@ class Survey:
         for name, length in before.items():
             self.lengths[name] = queue_length(self.app, queues[name]) if length == 0 else length
 
-    def ask(self, command: str, **arguments: Any) -> dict[str, Any]:
-        """Each worker's reply, with the time at which it `arrived`."""
-        replies = {}
+    def ask(self, command: str, known: Sequence[str] = (), **arguments: Any) -> dict[str, Any]:
+        """Each worker's reply. Workers that are `known` to be up are given longer."""
+        replies, timeout = {}, self.timeout + (PATIENCE if known else 0)
 
         def collect(message: dict[str, Any]) -> None:
             for worker, reply in message.items():
                 if "error" in reply:
                     self.unchecked[f"{worker} (it failed; see its log)"] = None
+                    self._some_failed = True
                 else:
-                    replies[worker] = reply | {"arrived": time.time()}
+                    replies[worker], self.arrived[worker] = reply, time.time()
 
         with self.checking("the workers"), self.app.connection_for_write() as broker:
             fanout = "fanout" in broker.transport.implements.exchange_type
@@ -52,11 +57,11 @@ class Survey:
                 self.unchecked["the workers (this app has no remote control)"] = None
                 return {}
             broker.ensure_connection(max_retries=1, interval_start=0)
-            how = {"connection": broker, "timeout": self.timeout, "callback": collect}
-            self.app.control.broadcast(command, arguments, reply=True, **how)
+            how = {"connection": broker, "timeout": timeout, "callback": collect}
+            self.app.control.broadcast(command, arguments, [*known] or None, reply=True, **how)
             self.asked = True
             if not replies:
-                self.unchecked[f"the workers (none answered in {self.timeout:g}s)"] = None
+                self.unchecked[f"the workers (none answered in {timeout:g}s)"] = None
         return replies
 
     def queue(self, found: Found) -> Any:
@@ -75,14 +80,20 @@ class Survey:
     def readers(self, queue: str) -> list[str]:
         return sorted(name for name, reply in self.workers.items() if queue in reply["queues"])
 
+    def has_silent_reader(self, queue: str) -> bool:
+        """Whether the broker counts a consumer that did not answer. Redis counts none."""
+        with self.checking("the broker"), self.app.connection_for_write() as broker:
+            if self.driver == "redis":
+                return False
+            consumers: int = broker.default_channel.queue_declare(queue, passive=True)[2]
+            return consumers > len(self.readers(queue))
+        return True
+
     def may_be_taken(self, task_id: str, queue: str) -> bool:
         """Whether a worker that did not answer may have the message."""
         with self.checking("the broker"):
-            if self.driver == "redis":
-                return task_id in self._unacknowledged
-            with self.app.connection_for_write() as broker:
-                consumers: int = broker.default_channel.queue_declare(queue, passive=True)[2]
-            return consumers > len(self.readers(queue))
+            unacknowledged = self.driver == "redis" and task_id in self._unacknowledged
+            return unacknowledged or self._some_failed or self.has_silent_reader(queue)
         return True
 
     @contextmanager

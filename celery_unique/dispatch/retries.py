@@ -8,10 +8,10 @@ from typing import Any
 from celery_unique import clock
 from celery_unique.calls import due_time, moment, queue_name
 from celery_unique.errors import NewerFormatError
-from celery_unique.guard import HEADER, Guard
+from celery_unique.guard import Guard
 from celery_unique.options import read_call_options
 from celery_unique.publishing import with_ticket
-from celery_unique.record import Ticket, decode_ticket
+from celery_unique.record import HEADER, Ticket, decode_ticket
 from celery_unique.results import UniqueResult
 from celery_unique.worker.delivery import current_delivery, next_attempt
 

@@ -24,9 +24,6 @@ class Store(ABC):
     An outage raises `StoreError`; wrong credentials or options raise `ConfigurationError`.
     """
 
-    #: Whether `scan` works.
-    can_scan = False
-
     @abstractmethod
     def swap(self, key: str, expected: bytes | None, new: bytes | None, ttl: float) -> bytes | None:
         """Write `new` for `ttl` seconds if the key holds `expected`. Return what it held.
@@ -51,7 +48,10 @@ class Store(ABC):
         return None
 
     def hazards(self) -> list[str]:
-        """Name each server setting that can lose records, with its fix."""
+        """Name each server setting that can lose records, with its fix.
+
+        Raise `ConfigurationError` if the server will not tell.
+        """
         return []
 
     def close(self) -> None:  # noqa: B027

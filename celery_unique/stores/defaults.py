@@ -26,8 +26,7 @@ def default_store(app: Celery[Any], options: Mapping[str, Any] | None = None) ->
     """Open the Redis broker, else the result backend, else a store as local as the broker is."""
     broker = _broker(app)
     kind = _kind(broker)
-    backend = app.backend_cls or app.conf.result_backend
-    backend = backend.strip() if isinstance(backend, str) else ""
+    backend = _backend_url(app)
     derived: dict[str, Any] = {}
     if kind == "redis":
         url, derived = _redis_broker(broker)
@@ -62,6 +61,26 @@ def broker_namespace(app: Celery[Any]) -> tuple[str, str]:
     if kind == "redis":
         return prefix, str(_redis_broker(broker)[1]["db"])
     return prefix, (broker.virtual_host or "/") if kind == "amqp" else ""
+
+
+def result_key_prefix(app: Celery[Any]) -> str:
+    """Return the result backend's `global_keyprefix`, if that backend is the default store."""
+    broker = _broker(app)
+    if _kind(broker) == "redis" or not _is_shared(_backend_url(app), broker):
+        return ""
+    prefix = str((app.conf.result_backend_transport_options or {}).get("global_keyprefix") or "")
+    return prefix if not prefix or prefix[-1] in ":_-." else f"{prefix}_"  # As Celery ends it.
+
+
+def _backend_url(app: Celery[Any]) -> str:
+    backend = app.backend_cls or app.conf.result_backend
+    backend = backend.strip() if isinstance(backend, str) else ""
+    # A bare name leaves the address to other settings.
+    if backend in ("db", "database") and app.conf.database_url:
+        return f"db+{app.conf.database_url}"
+    if backend == "cache" and app.conf.cache_backend:
+        return f"cache+{app.conf.cache_backend}"
+    return "redis://" if backend == "redis" else backend
 
 
 def _broker(app: Celery[Any]) -> Any:
@@ -102,7 +121,8 @@ def _redis_broker(broker: Any) -> tuple[str, dict[str, Any]]:
         options |= {"username": socket.username, "password": socket.password, **socket.query}
         options["db"] = options.pop("virtual_host", options["db"])
     elif issubclass(broker.get_transport_cls(), SentinelTransport):
-        sentinels = [(split(u).host, split(u).port) for u in broker.alt] or [(host, broker.port)]
+        listed = [split(url.strip()) for url in broker.alt]
+        sentinels = [(each.host, each.port) for each in listed] or [(host, broker.port)]
         url = ";".join(f"sentinel://{_netloc(*sentinel)}" for sentinel in sentinels)
         options |= _only(broker.transport_options, _SENTINEL)
     else:
@@ -125,7 +145,8 @@ def _is_shared(backend: str, broker: Any) -> bool:
 def _result_backend(app: Celery[Any], url: str) -> tuple[str, dict[str, Any]]:
     conf, kind = app.conf, kind_of(url)
     if kind in ("redis", "redis_sentinel"):
-        split_list(url)  # Celery's complaint about a malformed URL may quote its password.
+        # Celery's complaint about a malformed URL may quote its password.
+        split(url) if kind == "redis" else split_list(url)
         try:
             # The backend merges its URL with the redis_* settings, and does not connect.
             params = app.backend.connparams  # type: ignore[attr-defined]

@@ -43,8 +43,6 @@ _FIXES = {
 class DynamoDBStore(Store):
     """Items of `id`, `record_value` and `expires_at`, and a `ttl` for the service to go by."""
 
-    can_scan = True
-
     def __init__(
         self,
         table: str = "celery_unique",

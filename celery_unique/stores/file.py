@@ -30,8 +30,6 @@ _WRONG_PATH = {errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENA
 class FileStore(Store):
     """One file per key, named by its hash: a line with the expiry and the key, then the value."""
 
-    can_scan = True
-
     def __init__(
         self, directory: str | os.PathLike[str], timeout: float = TIMEOUT, sweep_every: float = 60
     ) -> None:

@@ -18,8 +18,6 @@ _SWEEP_INTERVAL = 60.0
 class MemoryStore(Store):
     """A store that threads share, and processes do not. Records expire by `clock`."""
 
-    can_scan = True
-
     def __init__(self, clock: Callable[[], float] = time.time, *, name: str | None = None) -> None:
         self._now = clock
         self._name = f"{id(self):x}" if name is None else name

@@ -14,7 +14,12 @@ from celery_unique.stores.base import Store, Swap
 from celery_unique.stores.connections import Connections
 from celery_unique.stores.failures import fail
 from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
-from celery_unique.stores.redis_options import connection_options, new_connection, url_options
+from celery_unique.stores.redis_options import (
+    connection_options,
+    new_connection,
+    passwords,
+    url_options,
+)
 from celery_unique.stores.urls import address, split
 
 # Sent whole each time: hashing it is cheap, and no new or restarted server can lack it.
@@ -84,11 +89,9 @@ def _get(connection: Any, key: bytes) -> bytes | None:
 class RedisStore(Store):
     """One Redis server. `options` are those of a redis-py connection."""
 
-    can_scan = True
-
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = connection_options(options)
-        self._secrets = [self._options.get("password"), self._options.get("ssl_password")]
+        self._secrets = passwords(self._options)
         self._connections = Connections(self._connect, lambda c: c.disconnect(), _STALE)
 
     def swap(self, key: str, expected: bytes | None, new: bytes | None, ttl: float) -> bytes | None:
@@ -124,12 +127,8 @@ class RedisStore(Store):
         return int(seconds) + int(microseconds) / 1e6
 
     def hazards(self) -> list[str]:
-        self.clock()  # Wrong credentials raise here, so what follows is only a refusal of INFO.
-        try:
-            # Hosted servers often refuse CONFIG GET, but seldom this.
-            text = self._command(b"INFO", b"memory").decode()
-        except ConfigurationError:
-            return [f"{self} refuses INFO. Check that its maxmemory-policy is noeviction."]
+        # Hosted servers often refuse CONFIG GET, but seldom this.
+        text = self._command(b"INFO", b"memory").decode()
         return eviction_hazards(self, dict(re.findall(r"(\w+):(\S*)", text)))
 
     def close(self) -> None:

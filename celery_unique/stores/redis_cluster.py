@@ -17,7 +17,7 @@ from celery_unique.stores.failures import fail
 from celery_unique.stores.per_process import PerProcess
 from celery_unique.stores.redis import BATCH, eviction_hazards, found, scan_pattern, swap_command
 from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
-from celery_unique.stores.redis_options import connection_options, url_options
+from celery_unique.stores.redis_options import connection_options, passwords, url_options
 from celery_unique.stores.urls import address, split_list
 
 _CLUSTER_OPTIONS = ("address_remap", "dynamic_startup_nodes")
@@ -25,8 +25,6 @@ _CLUSTER_OPTIONS = ("address_remap", "dynamic_startup_nodes")
 
 class ClusterStore(Store):
     """A cluster found through any of `nodes`. `options` are those of a redis-py connection."""
-
-    can_scan = True
 
     def __init__(self, nodes: Sequence[tuple[str, int]], options: Mapping[str, Any]) -> None:
         options = dict(options)
@@ -103,8 +101,7 @@ class ClusterStore(Store):
         try:
             yield self._client.get()
         except DRIVER_ERRORS as error:
-            secrets = [self._options.get("password"), self._options.get("ssl_password")]
-            fail(self, error, fix_for(error), secrets)
+            fail(self, error, fix_for(error), passwords(self._options))
 
     def __str__(self) -> str:
         return "redis+cluster://" + ";".join(sorted({address(*node) for node in self._nodes}))

@@ -16,9 +16,12 @@ _FIXES = {
     r"AUTH .*without any password|running in protected mode": _CREDENTIALS,
     r"DB index is out of range|Invalid Database": "Check the database number.",
     r"SELECT is not allowed": "This server is part of a cluster; use redis+cluster://.",
-    r"[Cc]luster (mode is not enabled|support disabled)": "Use redis:// for a single server.",
+    r"[Cc]luster (mode is not enabled|support disabled)": (
+        "Use redis:// for a single server; on a cluster, let this user run CLUSTER SLOTS."
+    ),
     r"ACL failure|user executing the script|no permissions|unknown command": (
-        "Let this user run EVAL, GET, SET, DEL, SCAN, MGET and TIME on the store's keys."
+        "Let this user run EVAL, GET, SET, DEL, SCAN, MGET, TIME and INFO on the store's keys, "
+        "and on a cluster COMMAND and CLUSTER SLOTS."
     ),
     r"CERTIFICATE_|_ALERT_.*(CERTIFICATE|UNKNOWN_CA)|WRONG_VERSION_NUMBER|PEM lib|KEY_VALUES": (
         "Check the scheme and the ssl_ options."

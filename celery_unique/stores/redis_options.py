@@ -18,7 +18,6 @@ from celery_unique.stores.urls import TIMEOUT, Url, flag, seconds
 # Good in a URL shared with Celery, but pooling, retries and replies are this store's business.
 _IGNORED = (
     "max_connections",
-    "timeout",
     "retry_on_timeout",
     "retry_on_error",
     "health_check_interval",
@@ -51,8 +50,9 @@ def connection_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options, and return them as `new_connection` takes them."""
     options = {name: value for name, value in given.items() if name not in _IGNORED}
     options["db"] = database_number(options.get("db", options.pop("virtual_host", 0)))
+    timeout = seconds("timeout", options.pop("timeout", None) or TIMEOUT)
     for name in ("socket_timeout", "socket_connect_timeout"):
-        options[name] = seconds(name, options.get(name) or TIMEOUT)
+        options[name] = seconds(name, options.get(name) or timeout)
     _read_tls(options)
     try:
         for name, value in options.items():
@@ -98,6 +98,10 @@ def _read_tls(options: dict[str, Any]) -> None:
         path = options.get(name)
         if path and not (isinstance(path, (str, bytes, os.PathLike)) and os.access(path, os.R_OK)):
             raise ConfigurationError(f"{name} must name a file that this process can read.")
+
+
+def passwords(options: Mapping[str, Any]) -> list[object]:
+    return [options.get("password"), options.get("ssl_password")]
 
 
 def new_connection(options: Mapping[str, Any], **address: Any) -> Any:

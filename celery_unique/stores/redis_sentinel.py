@@ -11,7 +11,12 @@ from celery_unique.errors import ConfigurationError
 from celery_unique.stores.base import Store
 from celery_unique.stores.redis import RedisStore
 from celery_unique.stores.redis_errors import DRIVER_ERRORS, fix_for
-from celery_unique.stores.redis_options import connection_options, new_connection, url_options
+from celery_unique.stores.redis_options import (
+    connection_options,
+    new_connection,
+    passwords,
+    url_options,
+)
 from celery_unique.stores.urls import address, split_list
 
 
@@ -37,9 +42,13 @@ class SentinelStore(RedisStore):
         if not isinstance(own, Mapping):
             raise ConfigurationError("sentinel_kwargs must be a dict, as in {'password': ...}.")
         super().__init__(options)
-        timeouts = {name: value for name, value in options.items() if name.startswith("socket_")}
+        timeouts = {
+            name: value
+            for name, value in options.items()
+            if name.startswith(("socket_", "timeout"))
+        }
         self._sentinel_options = connection_options({**timeouts, **own})
-        self._secrets += [own.get("password"), own.get("ssl_password")]
+        self._secrets += passwords(own)
         self._sentinels = list(sentinels)
 
     def _connect(self) -> Any:

@@ -57,8 +57,6 @@ def records_table(metadata: sa.MetaData, name: str = _TABLE, schema: str | None 
 class SQLStore(Store):
     """`url` is SQLAlchemy's, and `engine_options` are arguments of its `create_engine`."""
 
-    can_scan = True
-
     def __init__(
         self,
         url: str,

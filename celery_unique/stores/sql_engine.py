@@ -94,7 +94,7 @@ def new_engine(url: sa.URL, timeout: float, options: Mapping[str, Any]) -> sa.En
         engine = sa.create_engine(
             url,
             **{
-                "pool_timeout": 5 * timeout,
+                **({} if options.keys() & {"pool", "poolclass"} else {"pool_timeout": 5 * timeout}),
                 **options,
                 "connect_args": timeouts | dict(options.get("connect_args", {})),
                 "isolation_level": "AUTOCOMMIT",

@@ -108,7 +108,7 @@ class StoreContract:
         assert store.swap_many([]) == []
 
     def test_scan_lists_the_live_keys_of_a_prefix(self, store: Store, key: str) -> None:
-        if not store.can_scan:
+        if type(store).scan is Store.scan:
             with pytest.raises(ScanUnsupportedError):
                 list(store.scan(key))
             return

@@ -10,9 +10,9 @@ from celery_unique import internals, keys
 from celery_unique.calls import new_call
 from celery_unique.canonical import digest
 from celery_unique.errors import NewerFormatError
-from celery_unique.guard import HEADER, Guard
+from celery_unique.guard import Guard
 from celery_unique.log import logger, printable
-from celery_unique.record import COPIES, FOREIGN, Call, Ticket, decode_ticket
+from celery_unique.record import COPIES, FOREIGN, HEADER, Call, Ticket, decode_ticket
 
 #: The message property that carries an `Arrival`. Unlike a header, a retry does not copy it.
 PROPERTY = "unique_arrival"

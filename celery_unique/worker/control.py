@@ -10,6 +10,7 @@ from celery import signals
 
 from celery_unique import internals
 from celery_unique.errors import UniqueError
+from celery_unique.record import HEADER
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -35,7 +36,7 @@ def unique_locks(state: Any) -> list[dict[str, Any]]:
             "time_start": request.time_start,
         }
         for request in list(_received)
-        if internals.is_active(request)
+        if internals.is_active(request) and getattr(request, "arrival", None)
     ]
 
 
@@ -78,7 +79,8 @@ def probe_key(prefix: str, token: str) -> str:
 
 
 def _on_received(request: Any, **_: Any) -> None:
-    if getattr(request, "arrival", None):
+    # Also where the task is a plain one on this worker, or its call would pass for an orphan.
+    if HEADER in request.request_dict or getattr(request, "arrival", None):
         _received.add(request)
 
 

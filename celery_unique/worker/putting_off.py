@@ -6,9 +6,9 @@ import re
 from functools import partial
 from typing import Any
 
-from celery_unique.guard import HEADER, Guard
+from celery_unique.guard import Guard
 from celery_unique.publishing import publish_to_wake, with_ticket
-from celery_unique.record import IGNORED, Call
+from celery_unique.record import HEADER, IGNORED, Call
 from celery_unique.worker.arrival import PROPERTY, Arrival
 
 # These describe one trip through the broker, or are set again from the request.

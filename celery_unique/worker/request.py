@@ -12,9 +12,9 @@ from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 
 from celery_unique import clock, internals, outcomes, rules, signals
 from celery_unique.errors import HolderLostError
-from celery_unique.guard import HEADER, Guard
+from celery_unique.guard import Guard
 from celery_unique.locks import RENEWALS_PER_LEASE
-from celery_unique.record import FOREIGN, SECOND, Record, encode_ticket
+from celery_unique.record import FOREIGN, HEADER, SECOND, Record, encode_ticket
 from celery_unique.results import REVOKED_EVENT, best_effort, settle
 from celery_unique.rules import Action, Ending
 from celery_unique.worker.arrival import PROPERTY, Arrival, read_arrival

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
+from celery import Celery
 
 from celery_unique import ConfigurationError, UniqueTask
 from celery_unique.stores import MemoryStore
@@ -209,6 +210,51 @@ def test_settings_may_be_strings_from_the_environment(new_app, define, server):
         unique_backend=f" {server.url} ",
     )
     sync = define(on=app)
+
+    assert [sync.delay(7).duplicate, sync.delay(7).duplicate] == [False, True]
+
+
+def test_settings_are_read_beside_celerys_old_names(server, define):
+    tenants = iter(["acme", "globex"])
+    app = Celery("old")
+    app.config_from_object(
+        {
+            "BROKER_URL": server.url,
+            "CELERY_UNIQUE_CONTEXT": lambda: next(tenants),
+            "CELERY_UNIQUE_PREFIX": "staging",
+        }
+    )
+    sync = define(on=app)
+
+    assert [sync.delay(7).duplicate for _ in range(2)] == [False, False]
+    assert len(server.client.keys("staging:*")) == 2
+
+
+def test_a_misspelled_setting_is_refused_beside_celerys_old_names(server, define):
+    app = Celery("old")
+    app.config_from_object({"BROKER_URL": server.url, "CELERY_UNIQUE_LEESE": 5})
+
+    with pytest.raises(ConfigurationError, match="did you mean unique_lease"):
+        define(on=app).delay(7)
+
+
+@pytest.mark.parametrize(
+    ("named", "start"), [(False, "staging_unique:"), (True, "unique:")], ids=["derived", "named"]
+)
+def test_a_store_derived_from_the_result_backend_takes_its_key_prefix(
+    new_app, define, server, named, start
+):
+    app = new_app(
+        broker_url="memory://",
+        result_backend_transport_options={"global_keyprefix": "staging"},
+        unique_backend=server.url if named else None,
+    )
+
+    assert define(on=app).lock_key(7).startswith(start)
+
+
+def test_a_visibility_timeout_that_stands_for_never_is_accepted(new_app, define):
+    sync = define(on=new_app(broker_transport_options={"visibility_timeout": 2**31}))
 
     assert [sync.delay(7).duplicate, sync.delay(7).duplicate] == [False, True]
 

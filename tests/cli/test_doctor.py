@@ -3,7 +3,7 @@ import time
 import pytest
 
 from celery_unique.stores import MemoryStore
-from tests.cli.running import BRIEFLY, SHOP, eventually, unique, unique_json
+from tests.cli.running import BRIEFLY, SHOP, eventually, shown, unique, unique_json
 from tests.support.processes import free_port
 
 
@@ -65,6 +65,31 @@ def test_each_worker_that_differs_is_named(deploy, tmp_path):
     assert "behind" in clock["message"]
     assert broken["message"].startswith("worker4@test: redis://127.0.0.1:")
     assert broken["fix"].startswith("Let that host reach the store")
+
+
+def first_failure(deployment):
+    """On a busy machine a worker may answer too late to be counted at all."""
+    report = eventually(
+        lambda: unique_json(deployment, "doctor", *BRIEFLY, code=None), lambda r: not r["ok"]
+    )
+    return findings(report, "fail")[0]
+
+
+def test_a_worker_that_has_the_task_as_a_plain_one_fails_and_its_run_is_no_orphan(deploy):
+    deployment = deploy(SHOP)
+    deployment.start_worker(env={"SHOP_PLAIN": "report"})
+    assert "worker1@test runs shop.report without" in first_failure(deployment)["message"]
+    gate = deployment.gate()
+    result = deployment.tasks.report.delay(gate)
+    deployment.journal.wait_for("start")
+    assert shown(deployment, "reserved", deployment.tasks.report, gate)["task_id"] == result.id
+
+
+def test_a_worker_whose_store_hangs_is_waited_for_and_fails(deploy, redis_server):
+    deployment = deploy(SHOP)
+    deployment.start_worker(env={"SHOP_UNIQUE_BACKEND": redis_server.url})
+    redis_server.freeze()
+    assert first_failure(deployment)["message"].startswith("worker1@test: redis://")
 
 
 def test_a_store_on_one_host_is_warned_of_before_any_worker_is_up(deploy, tmp_path):

@@ -4,6 +4,7 @@ import importlib
 import json
 import subprocess
 import sys
+import uuid
 
 import pytest
 from kombu import Exchange, Queue
@@ -55,6 +56,25 @@ def test_a_context_is_given_as_an_option(deploy):
     tenant.clear()
     assert "--context" in refusal(deployment, *show)
     assert unique_json(deployment, *show, "--context", "acme")["task_id"] == result.id
+
+
+@pytest.mark.parametrize("tenant", [42, "42", uuid.UUID(int=5)], ids=repr)
+def test_a_context_is_given_as_the_list_shows_it(deploy, tenant):
+    deployment = deploy(SHOP)
+    deployment.app.conf.unique_context = lambda: tenant
+    result = deployment.tasks.report.delay(1)
+    show = ("show", "shop.report", "--args", "[1]", "--context", tenant, *BRIEFLY)
+    assert unique_json(deployment, *show)["task_id"] == result.id
+
+
+def test_a_context_is_refused_where_the_app_has_none(deploy):
+    line = refusal(deploy(SHOP), "show", "shop.report", "--args", "[1]", "--context", "acme")
+    assert "no unique_context" in line
+
+
+def test_a_malformed_typed_argument_gives_one_line(deploy):
+    arguments = '[{"__type__": "uuid", "__value__": {"hex": 5}}]'
+    assert "must be JSON" in refusal(deploy(SHOP), "show", "shop.report", "--args", arguments)
 
 
 def test_a_route_that_depends_on_arguments_is_not_guessed(deploy):
@@ -159,7 +179,7 @@ def test_other_celery_commands_load_little_of_ours():
         "print(*sorted(m for m in sys.modules if m.startswith(('celery_unique', 'redis'))))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    parts = ["", ".cli", ".errors", ".internals", ".worker", ".worker.control"]
+    parts = ["", ".cli", ".errors", ".internals", ".record", ".worker", ".worker.control"]
     assert done.stdout.split() == [f"celery_unique{part}" for part in parts]
 
 

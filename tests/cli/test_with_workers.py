@@ -169,5 +169,8 @@ def test_messages_are_traced_on_rabbitmq(deploy, tmp_path):
         shown(deployment, "reserved", tasks.report, 2)
         worker.freeze()
         assert shown(deployment, "taken", tasks.report, 2, answered=False)["unchecked"] == SILENCE
+        for number in range(3, 10):  # More than it may prefetch.
+            tasks.report.delay(number)
+        shown(deployment, "queued", tasks.report, 9, answered=False)
         worker.kill()
         deployment.app.close()

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import threading
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +12,7 @@ from celery.exceptions import Reject
 
 from celery_unique import DuplicateTaskError, ResultUnavailableError, UniqueError, UniqueTask
 from celery_unique.contrib.testing import UniqueTasks
+from tests.support.processes import wait_until
 
 
 def body(item, text=None):
@@ -156,6 +157,29 @@ def test_messages_sent_by_name_are_admitted_at_the_worker(unique_tasks, app, def
 
     assert unique_tasks.ran == [save.s(1, "new")]
     assert unique_tasks.sent[-1] == app.signature("elsewhere.notify")
+
+
+def test_an_option_can_be_patched_after_the_task_was_called(unique_tasks, define, monkeypatch):
+    echo = define(debounce_for=60)
+    echo.delay(1)
+    monkeypatch.setattr(echo, "debounce_for", 5)
+    echo.delay(2)
+    unique_tasks.advance(5)
+
+    assert unique_tasks.ran == [echo.s(2)]
+
+
+def test_the_real_clock_expires_nothing(unique_tasks, define):
+    echo, expires = define(), unique_tasks.now + timedelta(milliseconds=1)
+    wait_until(lambda: datetime.now(timezone.utc) > expires)
+    result = echo.apply_async([1], expires=expires)
+    unique_tasks.run_due()
+
+    assert result.state == "SUCCESS"
+
+
+def test_remote_control_finds_no_worker(unique_tasks, app):
+    assert app.control.inspect(timeout=0.01).active() is None
 
 
 def test_revoked_and_expired_calls_do_not_run(unique_tasks, app, define):

@@ -44,19 +44,20 @@ def test_prometheus_counts_each_outcome_by_task(caller):
     stop = prometheus.install(registry)
     try:
         expected = stage(caller)
+        metrics = list(registry.collect())
     finally:
         stop()
-    caller.unique.delay("not counted")
+    prometheus.install(registry)()  # Stopping has made room for it.
     counted = {
         (match[1], *label): sample.value
-        for metric in registry.collect()
+        for metric in metrics
         for sample in metric.samples
         if (match := re.fullmatch("celery_unique_(.*)_(total|seconds_sum)", sample.name))
         for label in sample.labels.items()
         if sample.labels.get("store", "flaky") == "flaky"
     }
     assert counted == expected
-    assert all(f"`{metric.name}" in PAGE for metric in registry.collect())
+    assert all(f"`{metric.name}" in PAGE for metric in metrics)
 
 
 def test_opentelemetry_counts_each_outcome_by_task(caller):

@@ -38,6 +38,7 @@ def assert_same_data(store, other):
         ("redis://[::1]:7000", None, "redis://[::1]:7000"),
         (["redis://a", "redis://b"], None, "redis://a"),
         (RABBIT, "redis://b/2", "redis://b/2"),
+        (RABBIT, "redis://:semi;colon@b/2", "redis://b/2"),
         (RABBIT, "db+postgresql+psycopg://h/app", "db+postgresql+psycopg://h/app"),
         (RABBIT, "cache+memcached://a;b/", "cache+memcached://a;b/"),
         (RABBIT, "dynamodb://@eu-west-1/results?read=5", "dynamodb://eu-west-1/results_unique"),
@@ -88,6 +89,23 @@ def test_a_url_that_celery_refuses_is_not_repeated(broker, backend, advice):
     with pytest.raises(ConfigurationError, match=advice) as caught:
         default_store(app)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("redis", {"redis_host": "b", "redis_db": 2}, "redis://b/2"),
+        ("database", {"database_url": "mysql+pymysql://h/app"}, "db+mysql+pymysql://h/app"),
+        ("cache", {"cache_backend": "memcached://a/"}, "cache+memcached://a/"),
+    ],
+)
+def test_a_result_backend_may_be_a_bare_name(name, settings, expected):
+    assert str(default_store(app_with(RABBIT, name, **settings))) == str(open_store(expected))
+
+
+def test_a_space_in_a_brokers_list_of_sentinels_changes_no_address():
+    app = app_with("sentinel://a:1; sentinel://b:2", broker_transport_options={"master_name": "m"})
+    assert str(default_store(app)) == "sentinel://a:1;b:2/0?master_name=m"
 
 
 def test_a_broker_without_its_driver_names_the_driver(monkeypatch):

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from celery_unique.stores import Swap
+from celery_unique.errors import ConfigurationError
+from celery_unique.stores import Swap, open_store
 
 
 @pytest.fixture
@@ -103,9 +104,9 @@ def test_an_evicting_policy_is_a_hazard(servers, connect, kind, limit, policy, e
         client.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
 
 
-def test_a_policy_that_cannot_be_read_is_a_hazard(connect):
-    [hazard] = connect("redis-acl").hazards()
-    assert "refuses INFO" in hazard
+def test_a_policy_that_cannot_be_read_is_not_taken_for_a_sound_one(connect):
+    with pytest.raises(ConfigurationError, match="INFO"):
+        connect("redis-acl").hazards()
 
 
 def test_a_key_is_found_at_every_step_of_its_move_to_another_node(servers, connect, key):
@@ -125,3 +126,20 @@ def test_a_key_is_found_at_every_step_of_its_move_to_another_node(servers, conne
 
     servers("cluster").move_key(held, swap_both)
     assert seen == [b"+", b"++", b"+++"]
+
+
+def test_a_cluster_works_with_the_documented_permissions_and_names_those_missing(servers, key):
+    cluster, allowed = servers("cluster"), ["+eval", "+get", "+set", "+del"]
+    url = f"redis+cluster://limited:secret@127.0.0.1:{cluster.nodes[0].port}"
+
+    def swap():
+        for node in cluster.nodes:
+            node.client.execute_command(
+                "ACL", "SETUSER", "limited", "on", ">secret", "~*", *allowed
+            )
+        return open_store(url).swap(key, None, b"held", 60)
+
+    with pytest.raises(ConfigurationError, match="run CLUSTER SLOTS"):
+        swap()
+    allowed += ["+cluster|slots", "+command"]
+    assert swap() is None

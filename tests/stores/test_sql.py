@@ -82,3 +82,8 @@ def test_postgresql_accepts_or_finds_a_duplicate_in_one_statement(connect):
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", count)
     assert len(statements) == 3
+
+
+def test_it_can_do_without_a_pool_as_behind_pgbouncer(connect, kind):
+    store = connect(kind, table="unpooled", poolclass=sa.NullPool)
+    assert [store.swap("key", None, b"held", 60) for _ in range(2)] == [None, b"held"]

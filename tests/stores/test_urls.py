@@ -90,6 +90,7 @@ def test_memory_stores_share_their_data_by_url():
         ("redis://:hunter2@a;redis://:hunter2@b", None, "sentinel://"),
         ("redis://:hunter2@h?pasword=hunter2", None, "pasword"),
         ("redis://h", {"visibility_timeout": 60}, "visibility_timeout"),
+        ("redis://h", {"timeout": "soon"}, "timeout is 'soon'; give seconds"),
         ("redis://h", {"socket_timeout": "soon"}, "socket_timeout is 'soon'; give seconds"),
         ("rediss://h?ssl_cert_reqs=maybe", None, "required, optional or none"),
         ("rediss://h", {"ssl_ca_certs": "/no/such.pem"}, "ssl_ca_certs must name a file"),

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from datetime import datetime, tzinfo
 from functools import partial
 from importlib import import_module
+from queue import Empty
 from typing import Any
 from unittest.mock import patch
 
@@ -58,6 +59,12 @@ class _Channel(virtual.Channel):  # type: ignore[misc]
     def basic_publish(self, message: Any, exchange: str, routing_key: str, **_: Any) -> None:
         self._inplace_augment_message(message, exchange, routing_key)
         self.connection.client.transport_options["post"](self.Message(message, channel=self))
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        raise Empty  # No worker answers remote control.
+
+    def _purge(self, queue: str) -> int:
+        return 0
 
     def _size(self, queue: str) -> int:
         return 1  # No message is ever lost here, and an empty queue would suggest that one was.

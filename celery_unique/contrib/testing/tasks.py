@@ -181,6 +181,7 @@ class UniqueTasks:
         )
         if request.expires and request.expires < self.now:
             self._revoke(request.id)
+        request.expires = None  # Celery would compare it with the real clock.
         if request.revoked():
             return
         if not unique:

@@ -18,6 +18,8 @@ if skew := float(os.environ.get("SHOP_SKEW", 0)):
 
 
 def define(name, **options):
+    if os.environ.get("SHOP_PLAIN") == name:  # As on a worker that has yet to be deployed.
+        return app.task(name=f"shop.{name}")
     return app.task(base=UniqueTask, name=f"shop.{name}", **options)
 
 
