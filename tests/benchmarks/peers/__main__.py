@@ -56,7 +56,7 @@ def report_callers(server, directory, scale, chart_path):
 
 def report_workers(server, directory, scale):
     rates = {
-        name: workers.throughput(server, directory, results, rounds=9 * scale)
+        name: workers.throughput(server, directory, results, rounds=21 * scale)
         for name, results in {"no results": False, "result backend": True}.items()
     }
     rows = [[name, *map(round, rate.values())] for name, rate in rates.items()]
