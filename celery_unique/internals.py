@@ -36,6 +36,18 @@ def revoke(app: Any, producer: Any, task_id: str) -> None:
     mailbox.abcast("revoke", {"task_id": task_id})
 
 
+def reply(backend: Any, producer: Any, request: Any, state: str, result: Any) -> None:
+    """Store a result on `rpc://`, whose own method would wait for another pooled connection."""
+    producer.publish(
+        backend._to_result(request.id, state, result, None, request),
+        exchange=backend.exchange,
+        routing_key=request.reply_to,
+        correlation_id=request.id,
+        serializer=backend.serializer,
+        delivery_mode=backend.delivery_mode,
+    )
+
+
 def ignores_result(request: Any) -> bool:
     """Before 5.6.3, a worker follows the task's `ignore_result` whatever the message says."""
     return bool(request.ignore_result or (_VERSION < (5, 6, 3) and request.task.ignore_result))

@@ -51,10 +51,8 @@ def replaced(guard: Guard, key: str, old: Call, new: Call, producer: Any = None)
     here only makes that known sooner, so a fast burst does not pay for it at every call.
     """
     if old.id != new.id:
-        late = old.wake <= new.stamp  # Its message may be lost.
-        # On `rpc://` it takes a second connection, which a caller that holds one may never get.
-        if (late or guard.settlements.can_consume(1)) and not (producer and old.reply_to):
-            settle(guard, old, f"debounced: replaced by {new.id}")
+        if old.wake <= new.stamp or guard.settlements.can_consume(1):  # A late message may be lost.
+            settle(guard, old, f"debounced: replaced by {new.id}", producer=producer)
         # Workers remember a revoked id for hours, so one that may be used again is spared.
         if not old.flags & NAMED and guard.broadcasts.can_consume(1) and _can_broadcast(guard.app):
             with best_effort(f"revoke {old.id}"), guard.app.producer_or_acquire(producer) as sender:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from celery import states
 from celery.app.task import Context
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import AsyncResult
 
@@ -158,7 +158,8 @@ def settle(
 ) -> None:
     """End a result as REVOKED, or as FAILURE with an exception, unless it is already final.
 
-    `announce` sends the event too, for a call whose message no worker will report.
+    `announce` sends the event too, for a call whose message no worker will report. `producer`
+    is the caller's own, where it has one.
     """
     task = guard.task
     with best_effort(f"store the result of {call.id}"):
@@ -166,7 +167,12 @@ def settle(
             if state_of(guard, call) in states.READY_STATES:
                 return
             request = Context(id=call.id, task=call.task or task.name, reply_to=call.reply_to)  # type: ignore[call-arg,unused-ignore]
-            if isinstance(why, str):
+            if producer and guard.replies_to_caller:
+                revoked = isinstance(why, str)
+                state = states.REVOKED if revoked else states.FAILURE
+                error = TaskRevokedError(why) if revoked else why
+                internals.reply(task.backend, producer, request, state, error)
+            elif isinstance(why, str):
                 task.backend.mark_as_revoked(call.id, why, request=request)
             else:
                 task.backend.mark_as_failure(call.id, why, request=request)

@@ -39,18 +39,19 @@ def send_many(
         raise ConfigurationError(
             f"{guard.task.name}: many calls cannot share a task_id; remove it."
         )
+    lazy = not isinstance(calls, (list, tuple))
     done: list[UniqueResult[Any] | None] = []
     try:
-        if one_by_one:
+        # A generator may change the tenant for each call, and publish handlers must see that one.
+        if one_by_one or (lazy and guard.settings.context):
             for call in calls:
                 done.append(None)
                 done[-1] = guard.task.apply_async(*_split(call), **options)
             return done
-        # A generator may go on to change what it has yielded, while that waits in its chunk.
-        calls = calls if isinstance(calls, (list, tuple)) else map(_snapshot, calls)
-        for chunk in _chunks(guard, calls, options):
+        # It may also go on to change what it has yielded, while that waits in its chunk.
+        for chunk in _chunks(guard, map(_snapshot, calls) if lazy else calls, options):
             try:
-                _send_chunk(guard, chunk, options.get("producer"))
+                _send_chunk(guard, chunk)
             finally:
                 done += (item.result for item in chunk)
             for item in chunk:
@@ -104,7 +105,7 @@ def _chunks(guard: Guard, calls: Iterable[Any], options: dict[str, Any]) -> Iter
     yield chunk
 
 
-def _send_chunk(guard: Guard, chunk: list[_Item], producer: Any) -> None:
+def _send_chunk(guard: Guard, chunk: list[_Item]) -> None:
     # Of the debounced calls on one key, only the last that changed anything needs a message.
     last: dict[str, _Item] = {}
     for item in chunk:
@@ -115,7 +116,7 @@ def _send_chunk(guard: Guard, chunk: list[_Item], producer: Any) -> None:
     _decide(guard, live)
     sending = [item for item in live if item.verdict and item.verdict.call]
     try:
-        _publish(guard, sending, producer)
+        _publish(guard, sending)
     except BaseException as error:
         for item in sending:
             item.error = item.error or error
@@ -157,15 +158,15 @@ def _decide(guard: Guard, items: list[_Item]) -> None:
             item.error = error
 
 
-def _publish(guard: Guard, items: list[_Item], producer: Any) -> None:
+def _publish(guard: Guard, items: list[_Item]) -> None:
     """If this raises, none of the messages is known to have gone out."""
     if not items:
         return
-    with guard.app.producer_or_acquire(producer) as producer:
+    with guard.app.producer_or_acquire(items[0].order.producer) as producer:
         batching = getattr(producer, "supports_batch_publish", False)
         # Large enough for the whole chunk to leave in one piece, at the end.
         with producer.batch(max_size=100 * CHUNK) if batching else nullcontext():
-            error, shared = None, {"producer": producer}
+            error, shared = None, {"producer": producer, "connection": None}
             for item in items:
                 own = item.order.options
                 item.order.options = {**own, **shared}
@@ -203,7 +204,7 @@ def _collapse(order: Order, survivor: _Item) -> UniqueResult[Any]:
     if call.fingerprint == survivor.order.call.fingerprint:
         one.report_skip(order, holder, survivor.order.seen)
         return results.shared(guard, key, holder)
-    results.settle(guard, call, f"debounced: replaced by {holder.id}")
+    results.settle(guard, call, f"debounced: replaced by {holder.id}", producer=order.producer)
     signals.task_debounced.send(guard.task, key=key, task_id=call.id, successor_id=holder.id)
     result: UniqueResult[Any] = guard.task.AsyncResult(call.id)
     result.ignored = survivor.result.ignored if survivor.result else False

@@ -82,7 +82,7 @@ def abandon(order: Order, verdict: Verdict, error: BaseException) -> None:
     """The publish failed: free the key, and fail the calls that were skipped meanwhile."""
     if verdict.action is Action.SEND and not order.call.flags & TURN:
         order.guard.withdraw(order.key, order.call)
-        results.settle(order.guard, order.call, error)
+        results.settle(order.guard, order.call, error, producer=order.producer)
 
 
 def interrupt(order: Order, error: BaseException) -> None:
@@ -90,7 +90,7 @@ def interrupt(order: Order, error: BaseException) -> None:
     if not isinstance(error, ConfigurationError):
         verdict = order.guard.withdraw(order.key, order.call)
         if verdict and verdict.action is Action.DONE:
-            results.settle(order.guard, order.call, error)
+            results.settle(order.guard, order.call, error, producer=order.producer)
 
 
 def follow_through(order: Order, verdict: Verdict, result: Any) -> UniqueResult[Any]:

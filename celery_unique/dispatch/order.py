@@ -36,6 +36,8 @@ class Order:
     @property
     def producer(self) -> Any:
         """The caller's own. It may be the pool's last, so asking for another could hang."""
+        if connection := self.options.get("connection"):
+            return self.guard.app.amqp.Producer(connection, auto_declare=False)
         return self.options.get("producer") or self.options.get("publisher")
 
 

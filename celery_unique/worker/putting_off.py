@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import re
+from copy import deepcopy
 from functools import partial
 from typing import Any
+
+from celery.app.routes import Router
+from kombu import Exchange, Queue
+from kombu.transport.virtual.exchange import TopicExchange
 
 from celery_unique.guard import Guard
 from celery_unique.publishing import publish_to_wake, with_ticket
@@ -39,7 +44,7 @@ def put_off(guard: Guard, request: Any, arrival: Arrival, call: Call) -> None:
     }
     options = with_ticket(options, arrival.key, call)
     with guard.app.producer_or_acquire() as producer:
-        options["producer"] = _AsItCame(producer, dict(options["headers"]), arrival.body)
+        options["producer"] = _AsItCame(producer, deepcopy(options["headers"]), arrival.body)
         # Not through `apply_async`: a subclass's override has had its say on this message.
         send = partial(guard.app.send_task, guard.task.name, request.args, request.kwargs)
         publish_to_wake(send, options, call.wake)
@@ -71,23 +76,33 @@ class _AsItCame:
 
 
 def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:
-    exchange, routing_key = delivery_info.get("exchange"), delivery_info.get("routing_key") or ""
-    if not exchange:
-        return {"queue": routing_key} if routing_key else {}
-    routing_key, delayed = _DELAY_PREFIX.subn("", routing_key)
-    for queue in app.amqp.queues.values():
-        if queue.routing_key == routing_key and (
-            delayed or getattr(queue.exchange, "name", None) == exchange
-        ):
-            return {"queue": queue}
-    if delayed:
-        return {"routing_key": routing_key}
-    # Where kombu does the routing, it knows only the bindings that this process has declared.
+    """The options that send a message the way this one came, whatever `task_routes` says."""
+    options: dict[str, Any] = {"router": Router((), app.amqp.queues, app=app)}
+    name, key = delivery_info.get("exchange"), delivery_info.get("routing_key") or ""
+    if not name:
+        return options | {"queue": key}
+    key, delayed = _DELAY_PREFIX.subn("", key)  # Then `name` is the delay's own exchange.
     bound = [
-        queue
+        (queue, link.exchange)
         for queue in app.amqp.queues.values()
-        if any(
-            link.exchange and link.exchange.name == exchange for link in (queue, *queue.bindings)
-        )
+        for link in (queue, *queue.bindings)
+        if link.exchange and (delayed or link.exchange.name == name) and _takes(link, key)
     ]
-    return {"exchange": exchange, "routing_key": routing_key, "declare": bound or None}
+    queue, exchange = bound[0] if bound else (app.amqp.default_queue, Exchange(name))
+    if delayed and not bound:
+        exchange = queue.exchange
+    return options | {
+        "queue": Queue(queue.name, exchange, key),  # Delayed delivery reads the route from this.
+        "exchange": exchange.name,
+        "routing_key": key,
+        "exchange_type": "topic",  # With "direct" and no key, Celery would go by the queue's name.
+        # Where kombu does the routing, it knows only the bindings that this process has declared.
+        "declare": [queue for queue, _ in bound],
+    }
+
+
+def _takes(link: Any, key: str) -> bool:
+    """Whether a queue's binding to an exchange lets this routing key through."""
+    if link.exchange.type == "topic":
+        return bool(re.match(TopicExchange(None).key_to_pattern(link.routing_key), key))
+    return bool(link.exchange.type != "direct" or link.routing_key == key)

@@ -46,6 +46,7 @@ class Schedule:
         self._consumer = consumer
         self._slots: dict[str, _Slot] = {}
         self._bursting: dict[str, int] = {}  # The next sweep's number, for each key.
+        self._qos: Any = None  # The connection's, on which the messages came.
         self._lock = threading.Lock()  # On some transports the timer has its own thread.
         self.timer = _Timer(consumer.timer, self._call_at)
 
@@ -57,6 +58,7 @@ class Schedule:
         if arrival is None or arrival.call.flags & (TURN | FOREIGN):
             return self._consumer.timer.call_at(eta, release, args, **kw)
         with self._lock:
+            self._qos = self._consumer.qos
             in_burst = arrival.key in self._slots
             slot = self._slots.setdefault(arrival.key, _Slot())
             slot.held.append(_Held(eta, release, args))
@@ -78,6 +80,8 @@ class Schedule:
             slot.entry = self._consumer.timer.call_at(eta, wake, slot.shown, priority=6)
 
     def _wake(self, key: str, slot: _Slot, eta: float) -> None:
+        if self._is_cut_off():
+            return
         if len(slot.held) > 1:
             self._drop_replaced(key)
         with self._lock:
@@ -94,7 +98,13 @@ class Schedule:
         for held in due:
             held.release(*held.args)
 
+    def _is_cut_off(self) -> bool:
+        """After a reconnect the broker delivers these messages again, to another schedule."""
+        return self._consumer.qos is not self._qos
+
     def _sweep(self) -> None:
+        if self._is_cut_off():
+            return
         with self._lock:
             keys = [key for key, n in self._bursting.items() if n in LOOKS and key in self._slots]
             self._bursting = {key: n + 1 for key, n in self._bursting.items() if n < LOOKS[-1]}

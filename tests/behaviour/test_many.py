@@ -1,7 +1,10 @@
 """`apply_async_many` follows the rules of a single call, a chunk at a time."""
 
+from contextvars import ContextVar
+
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
+from celery.signals import before_task_publish
 from kombu.exceptions import EncodeError
 
 from celery_unique import (
@@ -103,6 +106,26 @@ def test_a_generator_may_reuse_what_it_has_yielded(define, queued):
     assert [m.args for m in queued()[::2]] == [[[n, {"of": [n]}]] for n in range(3)]
     assert [m.kwargs for m in queued()[1::2]] == [{"item": n} for n in range(3)]
     assert [sync.get_lock(n).task_id for n in range(3)] == [r.id for r in results[1::2]]
+
+
+def test_a_generator_may_change_the_tenant_for_each_call(new_app, define, queued):
+    tenant = ContextVar("tenant")
+
+    def calls():
+        for name in ("acme", "globex"):
+            tenant.set(name)
+            yield (7,)
+
+    def send_tenant(headers, **_):
+        headers["tenant"] = tenant.get()
+
+    before_task_publish.connect(send_tenant)
+    try:
+        define(on=new_app(unique_context=tenant.get)).apply_async_many(calls())
+    finally:
+        before_task_publish.disconnect(send_tenant)
+
+    assert [message.headers["tenant"] for message in queued()] == ["acme", "globex"]
 
 
 class Interrupting(MemoryStore):

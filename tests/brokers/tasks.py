@@ -1,4 +1,4 @@
-"""Every mode, on two queues of the type that the deployment asks for."""
+"""Every mode, on three queues of the type that the deployment asks for."""
 
 from kombu import Exchange, Queue
 
@@ -14,3 +14,8 @@ _arguments = {"x-queue-type": app.conf.task_default_queue_type}
 app.conf.task_queues = [
     Queue(name, _exchange, routing_key=name, queue_arguments=_arguments) for name in (MAIN, SIDE)
 ]
+
+FEED = f"{MAIN}-feed"  # Bound by a pattern, on an exchange of its own.
+app.conf.task_queues.append(
+    Queue(FEED, Exchange(FEED, "topic"), routing_key=f"{FEED}.#", queue_arguments=_arguments)
+)

@@ -59,7 +59,7 @@ def shared_deployment(request, redis_url, deploy_for_module):
 
 @pytest.fixture
 def start_side_worker(deployment):
-    yield lambda: deployment.start_worker(queues=deployment.tasks.SIDE, concurrency=1)
+    yield lambda queue=deployment.tasks.SIDE: deployment.start_worker(queues=queue, concurrency=1)
     for worker in deployment.workers[1:]:
         worker.kill()
 
@@ -125,6 +125,23 @@ def test_waiting_calls_take_turns_without_using_retries(deployment, tasks, journ
     assert [result.get(TIMEOUT) for result in results] == list(range(4))
     assert [run.retries for run in journal.entries("start", task="wait")] == [0] * 4
     assert journal.most_at_once(task="wait") == 1
+
+
+@pytest.mark.parametrize("shared_deployment", ["delayed"], indirect=True)
+def test_a_call_that_the_broker_delays_stays_in_a_queue_that_is_bound_by_a_pattern(
+    deployment, tasks, journal, item, start_side_worker
+):
+    with deployment.app.connection_for_write() as broker:
+        for queue in deployment.app.conf.task_queues:  # Or Celery 5.5 sets up no delay at all.
+            queue(broker.default_channel).declare()
+    route = {"queue": tasks.FEED, "routing_key": f"{tasks.FEED}.import"}
+    result = tasks.debounce.apply_async((item, "ran"), countdown=0, **route)
+    assert tasks.debounce.apply_async((item, "ran"), countdown=6, **route).duplicate
+
+    worker = start_side_worker(tasks.FEED)
+
+    assert result.get(TIMEOUT) == "ran"
+    assert {entry.worker for entry in journal.entries("received")} == {worker.hostname}
 
 
 def test_a_batch_is_deduplicated(deployment, tasks, journal):

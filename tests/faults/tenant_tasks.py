@@ -1,4 +1,4 @@
-"""Two usual ways to carry a tenant, each of which changes a message on its way."""
+"""Three usual ways to carry a tenant, each of which changes a message on its way."""
 
 from contextvars import ContextVar
 
@@ -14,6 +14,7 @@ tenant = ContextVar("tenant", default=None)
 @signals.before_task_publish.connect(sender="as_tenant")
 def _send_tenant(headers, body, **_):
     headers["tenant"] = body[1]["schema"] = tenant.get()
+    headers.setdefault("trace", {})["tenant"] = tenant.get()
 
 
 @signals.task_prerun.connect
@@ -26,4 +27,4 @@ def _take_tenant(task, kwargs, **_):
 def as_tenant(self, gate):
     with recorded_run():
         wait_at(gate)
-    return [self.request.tenant, self.request.schema]
+    return [self.request.tenant, self.request.trace["tenant"], self.request.schema]

@@ -105,3 +105,20 @@ def test_waiters_all_run_in_turn_after_the_broker_restarts(start):
     assert [result.get(TIMEOUT) for result in results] == list(range(4))
     assert journal.most_at_once() == 1
     assert len(journal.entries("start")) == 4
+
+
+def test_a_reconnect_leaves_no_debounced_message_of_the_old_connection_behind(start, item):
+    deployment = start("wait")
+    tasks, journal = deployment.tasks, deployment.journal
+    worker = deployment.start_worker()
+    tasks.debounce.apply_async((item, "replaced"), countdown=1)
+    last = tasks.debounce.apply_async((item, "last"), countdown=5)
+    tasks.echo.apply_async(("the replaced call's time has passed",), countdown=1.1).get(TIMEOUT)
+
+    deployment.redis.client.client_kill_filter(_type="normal", skipme=True)
+
+    worker.wait_for_log("Connection to broker lost")
+    journal.wait_for("received", count=2, task_id=last.id)
+    assert last.get(TIMEOUT) == "last"
+    tasks.echo.apply_async(("a stale message would be through",), countdown=1).get(TIMEOUT)
+    assert len(journal.entries("postrun", task_id=last.id)) == 1

@@ -133,6 +133,25 @@ def test_a_message_that_was_put_off_arrives_as_it_was_sent(deployment, tasks, jo
     assert put_off.get(TIMEOUT) == direct.get(TIMEOUT)
 
 
+@pytest.mark.parametrize("route", ["queue", "topic", "direct"])
+def test_a_message_that_was_put_off_is_not_routed_again(deploy, route):
+    elsewhere = {"queue": "elsewhere", "exchange": "elsewhere", "routing_key": "elsewhere"}
+    deployment = deploy("tests.faults.tasks", task_routes={"describe": elsewhere})
+    deployment.start_worker()
+    options = {
+        "queue": {"queue": "side", "exchange": "", "routing_key": "side"},
+        "topic": {"queue": "routed", "exchange": "events", "routing_key": "orders.new"},
+        "direct": {"queue": "side", "exchange": "side", "routing_key": "side"},
+    }[route]
+    task, journal, gate = deployment.tasks.describe, deployment.journal, deployment.gate()
+    direct = task.apply_async((gate,), **options)
+    journal.wait_for("start")
+    put_off = task.apply_async((gate,), **options)
+    journal.wait_for("put off", count=2)
+    deployment.open(gate)
+    assert put_off.get(TIMEOUT)["route"] == direct.get(TIMEOUT)["route"]
+
+
 def test_a_message_that_was_put_off_keeps_the_tenant_that_handlers_carry(deploy):
     deployment = deploy("tests.faults.tenant_tasks")
     deployment.start_worker()
@@ -143,7 +162,7 @@ def test_a_message_that_was_put_off_keeps_the_tenant_that_handlers_carry(deploy)
     put_off = tasks.as_tenant.delay(gate)
     journal.wait_for("received", count=3, task_id=put_off.id)
     deployment.open(gate)
-    assert [direct.get(TIMEOUT), put_off.get(TIMEOUT)] == [["acme", "acme"]] * 2
+    assert [direct.get(TIMEOUT), put_off.get(TIMEOUT)] == [["acme"] * 3] * 2
 
 
 def test_a_message_that_was_put_off_keeps_its_continuations(deployment, tasks, journal, item, hold):
