@@ -44,9 +44,14 @@ class Storm:
 
     def rage(self, seconds, kills):
         began, killed, redelivered = time.monotonic(), 0, 0
-        while (elapsed := time.monotonic() - began) < seconds or killed < kills:
+        while True:
+            elapsed = time.monotonic() - began
+            # On a busy machine a run may end before its kill arrives, so go on until one has not.
+            owed = killed < kills or not self.has_cut_a_run()
+            if elapsed >= seconds and not owed:
+                return
             self.call(*self.chance.choice(self.keys))
-            if killed < kills and elapsed > (killed + 0.5) * seconds / kills:
+            if owed and elapsed > (killed + 0.5) * seconds / kills:
                 killed += self.kill(whole=killed % 3 == 1)
             if elapsed > redelivered + 1:
                 redelivered = elapsed
@@ -99,8 +104,9 @@ class Storm:
 
     def kill(self, whole):
         """Kill a child that is running a task, or its whole worker. Return whether one was."""
+        children = [(w, pid) for w in self.deployment.workers for pid in w.children()]
         busy = self.running_children()
-        victims = [(w, pid) for w in self.deployment.workers for pid in w.children() if pid in busy]
+        victims = [(worker, pid) for worker, pid in children if pid in busy]
         if not victims:
             return False
         worker, child = self.chance.choice(victims)
@@ -113,6 +119,10 @@ class Storm:
         else:
             os.kill(child, signal.SIGKILL)
         return True
+
+    def has_cut_a_run(self):
+        self.running_children()
+        return bool(self.busy & self.dead)
 
     def running_children(self):
         entries = self.journal.entries()
