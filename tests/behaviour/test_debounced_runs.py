@@ -67,15 +67,16 @@ def test_an_identical_call_with_no_countdown_flushes(tasks, item):
 def test_max_wait_runs_an_endless_burst_once_a_period(tasks, journal, item, changing):
     numbers, began = itertools.count(), time.time()
 
-    def call_and_see_two_runs():
+    def call_and_see_three_runs():
         tasks.deadline.delay(item, next(numbers) if changing else 0)
-        return len(notes_run(journal, item)) >= 2
+        return len(notes_run(journal, item)) >= 3
 
-    wait_until(call_and_see_two_runs, interval=0.1)
+    wait_until(call_and_see_three_runs, interval=0.1)
 
-    first, second, *_ = (run for run in journal.entries("start") if run.args[0] == item)
+    # The second may be a call that was on its way at the first deadline.
+    first, _, third, *_ = (run for run in journal.entries("start") if run.args[0] == item)
     assert first.time >= began + 0.99
-    assert second.time >= began + 1.99
+    assert third.time >= began + 1.99
     assert first.note <= second.note
 
 
