@@ -74,10 +74,10 @@ def test_max_wait_runs_an_endless_burst_once_a_period(tasks, journal, item, chan
     wait_until(call_and_see_three_runs, interval=0.1)
 
     # The second may be a call that was on its way at the first deadline.
-    first, _, third, *_ = (run for run in journal.entries("start") if run.args[0] == item)
+    first, second, third, *_ = (run for run in journal.entries("start") if run.args[0] == item)
     assert first.time >= began + 0.99
     assert third.time >= began + 1.99
-    assert first.note <= second.note
+    assert first.note <= second.note <= third.note
 
 
 def test_the_last_call_fails_like_any_task(tasks, item):
