@@ -15,10 +15,10 @@ def take(deployment, queue):
     return wait_until(lambda: deployment.redis.client.rpop(queue))
 
 
-def deliver(deployment, message, queue="celery"):
+def deliver(deployment, message, queue="celery", exchange=""):
     """Queue a message as if it had been sent there, so that it also comes back there."""
     fields = json.loads(message)
-    fields["properties"]["delivery_info"].update(exchange="", routing_key=queue)
+    fields["properties"]["delivery_info"].update(exchange=exchange, routing_key=queue)
     deployment.redis.client.lpush(queue, json.dumps(fields))
 
 

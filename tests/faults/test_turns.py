@@ -152,6 +152,18 @@ def test_a_message_that_was_put_off_is_not_routed_again(deploy, route):
     assert put_off.get(TIMEOUT)["route"] == direct.get(TIMEOUT)["route"]
 
 
+def test_a_message_whose_exchange_binds_nothing_goes_back_to_its_queue(
+    deployment, tasks, journal, item, hold
+):
+    gate = hold(tasks.wait, item)
+    waiter = tasks.wait.apply_async((item, "kept"), queue="unread")
+    # As a client in another language pushes it.
+    broker.deliver(deployment, broker.take(deployment, "unread"), "side", exchange="made up")
+    journal.wait_for("put off", task_id=waiter.id)
+    deployment.open(gate)
+    assert waiter.get(TIMEOUT) == "kept"
+
+
 def test_a_message_that_was_put_off_keeps_the_tenant_that_handlers_carry(deploy):
     deployment = deploy("tests.faults.tenant_tasks")
     deployment.start_worker()
