@@ -39,25 +39,36 @@ def stage(caller):
     }
 
 
-def test_prometheus_counts_each_outcome_by_task(caller):
+class KeepingRegistry(CollectorRegistry):
+    def unregister(self, collector):
+        """Keep it, to show that nothing is counted once it has been stopped."""
+
+
+def test_prometheus_can_be_installed_again_once_stopped():
     registry = CollectorRegistry()
+    for _ in range(2):
+        prometheus.install(registry)()
+        assert list(registry.collect()) == []
+
+
+def test_prometheus_counts_each_outcome_by_task(caller):
+    registry = KeepingRegistry()
     stop = prometheus.install(registry)
     try:
         expected = stage(caller)
-        metrics = list(registry.collect())
     finally:
         stop()
-    prometheus.install(registry)()  # Stopping has made room for it.
+    caller.unique.delay("not counted")
     counted = {
         (match[1], *label): sample.value
-        for metric in metrics
+        for metric in registry.collect()
         for sample in metric.samples
         if (match := re.fullmatch("celery_unique_(.*)_(total|seconds_sum)", sample.name))
         for label in sample.labels.items()
         if sample.labels.get("store", "flaky") == "flaky"
     }
     assert counted == expected
-    assert all(f"`{metric.name}" in PAGE for metric in metrics)
+    assert all(f"`{metric.name}" in PAGE for metric in registry.collect())
 
 
 def test_opentelemetry_counts_each_outcome_by_task(caller):

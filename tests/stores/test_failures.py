@@ -68,6 +68,7 @@ def test_a_cluster_outlives_a_restart_of_every_node(servers, connect):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
+        ("redis", {"socket_timeout": 1}),
         ("redis", {"timeout": 1}),
         ("postgresql", {"timeout": 1}),
         ("mariadb", {"timeout": 1}),
