@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -22,9 +22,9 @@ def new_call(
     label: str,
     scope: str,
     takes_turn: bool,
-    fingerprint: str = "",
+    describe: Callable[[], str] | None = None,
 ) -> Call:
-    """The call, made now. A `fingerprint` lets identical debounced calls join it."""
+    """The call, made now. `describe` gives a fingerprint, so identical debounced calls can join."""
     task, policy = guard.task, guard.policy
     now = due = clock.now()
     flags = TURN if takes_turn else 0
@@ -39,12 +39,11 @@ def new_call(
     if options.get("ignore_result", task.ignore_result):
         flags |= IGNORED
     expires = moment(options.get("expires", task.expires), now)
+    fingerprint = ""
     if policy.mode is Mode.DEBOUNCE and not flags & TURN:
         due = due if is_scheduled(options) else now + policy.debounce_for
         # A call that no other may join still gets one: it marks the call as debounced.
-        fingerprint = (not expires and fingerprint) or keys.new_token()
-    else:
-        fingerprint = ""
+        fingerprint = (describe() if describe and not expires else "") or keys.new_token()
     reply_to = options.get("reply_to") or guard.app.thread_oid if guard.replies_to_caller else ""
     return Call(
         str(task_id) if task_id else keys.new_task_id(),

@@ -82,9 +82,9 @@ class Survey:
 
     def has_silent_reader(self, queue: str) -> bool:
         """Whether the broker counts a consumer that did not answer. Redis counts none."""
+        if self.driver == "redis":
+            return False
         with self.checking("the broker"), self.app.connection_for_write() as broker:
-            if self.driver == "redis":
-                return False
             consumers: int = broker.default_channel.queue_declare(queue, passive=True)[2]
             return consumers > len(self.readers(queue))
         return True

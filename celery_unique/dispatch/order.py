@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from celery_unique.calls import new_call, queue_name
@@ -13,7 +14,6 @@ from celery_unique.errors import ConfigurationError
 from celery_unique.guard import Guard
 from celery_unique.options import read_call_options
 from celery_unique.record import EMPTY, Call, Record
-from celery_unique.rules import Mode
 
 # Options that say when or through what a call is sent, and not what it asks for.
 TRANSIENT = frozenset(
@@ -48,9 +48,8 @@ def prepare(guard: Guard, args: Any, kwargs: Any, options: dict[str, Any]) -> Or
     key, label = guard.identify(args, kwargs, scope, guard.context())
     _ = guard.locks  # A wrong configuration raises here, even for a call that asks no store.
     takes_turn = duplicates == "wait" or ("task_id" in options and _is_chord_body(guard, options))
-    debounced = guard.policy.mode is Mode.DEBOUNCE
-    fingerprint = _fingerprint(guard, args, kwargs, options) if debounced else ""
-    call = new_call(guard, options, label, scope or guard.scope, takes_turn, fingerprint)
+    describe = partial(_fingerprint, guard, args, kwargs, options)
+    call = new_call(guard, options, label, scope or guard.scope, takes_turn, describe)
     if call.fingerprint and 0 < call.expires <= call.due:
         raise ConfigurationError(
             f"{guard.task.name}: expires ends this call before it is due, so it would replace the "

@@ -88,11 +88,13 @@ def _destination(app: Any, delivery_info: dict[str, Any]) -> dict[str, Any]:
         for link in (queue, *queue.bindings)
         if link.exchange and (delayed or link.exchange.name == name) and _takes(link, key)
     ]
-    if not bound and key in app.amqp.queues:  # Some clients push to a queue, and name any exchange.
+    if bound:
+        queue, exchange = bound[0]
+    elif key in app.amqp.queues:  # Some clients push to a queue, and name any exchange.
         return options | {"queue": key}
-    queue, exchange = bound[0] if bound else (app.amqp.default_queue, Exchange(name))
-    if delayed and not bound:
-        exchange = queue.exchange
+    else:
+        queue = app.amqp.default_queue
+        exchange = queue.exchange if delayed else Exchange(name)
     return options | {
         "queue": Queue(queue.name, exchange, key),  # Delayed delivery reads the route from this.
         "exchange": exchange.name,

@@ -6,13 +6,6 @@ from celery import chord, group
 from tests.support.processes import TIMEOUT
 
 
-@pytest.fixture(scope="module")
-def shared_deployment(deploy_for_module):
-    deployment = deploy_for_module("tests.faults.tasks")
-    deployment.start_worker(concurrency=3)
-    return deployment
-
-
 @pytest.fixture(params=["finished_step", "debounce_step"])
 def held_step(request, deployment, tasks, journal):
     """A task that takes its predecessor's value, and the gate at which a run holds its key."""
